@@ -1,0 +1,59 @@
+"""Which values of a run file are paths, and what they are relative to."""
+
+import glob
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardline.config.data import is_fraction
+
+Change = Callable[[str, str], str]
+
+DATA = ("data.train", "data.train.path", "data.validation")
+HUB_OR_PATH = ("model.pretrained", "model.config", "tokenizer")
+PLAIN = (
+    "run_dir",
+    "model.code",
+    "model.weights",
+    "data.cache",
+    "checkpoint.mirror",
+    "log.prometheus.textfile",
+)
+
+
+def map_paths(tree: Any, change: Change, key: str = "") -> Any:
+    """A copy of `tree` with `change(dotted key, text)` in place of each text that may be a path."""
+    if isinstance(tree, dict):
+        return {
+            name: map_paths(value, change, f"{key}.{name}" if key else name) for name, value in tree.items()
+        }
+    if isinstance(tree, list):
+        return [map_paths(item, change, key) for item in tree]
+    if not isinstance(tree, str) or not tree or "://" in tree:
+        return tree
+    if key == "model.factory" and ":" in tree:
+        file, _, name = tree.rpartition(":")
+        return f"{change(key, file)}:{name}"
+    if key == "tokenizer" and tree.lower() == "bytes":
+        return "bytes"
+    if key == "data.validation" and is_fraction(tree):
+        return tree
+    return change(key, tree) if key in DATA + HUB_OR_PATH + PLAIN else tree
+
+
+def anchored(tree: Any, base: Path) -> Any:
+    """Makes each path absolute. What is still relative afterwards is a hub name."""
+
+    def anchor(key: str, text: str) -> str:
+        path = os.path.abspath(base / os.path.expanduser(text))
+        looks_local = text.startswith((".", "/", "~")) or text.endswith((".json", "/")) or text.count("/") > 1
+        if key in HUB_OR_PATH and not looks_local and not os.path.exists(path):
+            return text
+        if key in DATA and glob.has_magic(text) and not os.path.exists(path):
+            return os.path.normpath(
+                os.path.join(glob.escape(os.path.abspath(base)), os.path.expanduser(text))
+            )
+        return path
+
+    return map_paths(tree, anchor)

@@ -1,0 +1,1 @@
+"""The run folder, which holds all of a run's state."""

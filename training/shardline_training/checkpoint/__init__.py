@@ -1,0 +1,1 @@
+"""Saving and restoring tensors by name and offset."""

@@ -1,0 +1,1 @@
+"""DeepSpeed, behind one class. No other folder imports it."""
