@@ -14,3 +14,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the data sets in ../shared/data")
     return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")

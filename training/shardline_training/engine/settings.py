@@ -1,0 +1,40 @@
+"""A setup in DeepSpeed's words."""
+
+from typing import Any
+
+from shardline.config.setup import Setup
+
+# Elements per collective: enough to fill a GPU link, and on a CPU little enough to allocate quickly.
+BUCKET = {"cuda": 50_000_000, "cpu": 2_000_000}
+
+
+def deepspeed_config(setup: Setup) -> dict[str, Any]:
+    gpu, bucket = setup.device == "cuda", BUCKET[setup.device]
+    zero: dict[str, Any] = {
+        "stage": setup.zero,
+        # ZeRO-1 reduces once a step; the higher stages reduce in every backward pass, beside the compute.
+        "overlap_comm": gpu and setup.zero >= 2,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": 10 * bucket,
+    }
+    if setup.zero == 3:
+        zero |= {"stage3_prefetch_bucket_size": bucket, "sub_group_size": 10 * bucket}
+    if setup.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": gpu}
+    if setup.offload == "all":
+        zero["offload_param"] = {"device": "cpu", "pin_memory": gpu}
+    data_types: dict[str, Any] = {"keep_in_fp32_modules": []}
+    if setup.zero >= 2:
+        data_types["grad_accum_dtype"] = "fp32"
+    return {
+        "train_micro_batch_size_per_gpu": setup.micro_batch,
+        "managed_gradient_accumulation": False,
+        # Clipping and loss scaling are left to the update rule.
+        "gradient_clipping": 0.0,
+        "fp16": {"enabled": setup.precision == "fp16", "loss_scale": 1.0},
+        "bf16": {"enabled": setup.precision in ("bf16", "fp8"), "check_grad_overflow": True},
+        "data_types": data_types,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }

@@ -1,0 +1,57 @@
+"""What an update rule works on: the fp32 master weights that ZeRO leaves on this rank."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from shardline_training.pieces import Piece
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The part of one parameter that lies in a partition. It is empty where all of it is on other ranks."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: int
+    """Where it starts in the flattened parameter."""
+    start: int
+    """Where it starts in the partition."""
+    count: int
+
+    def within(self, partition: torch.Tensor) -> torch.Tensor:
+        return partition.detach().view(-1).narrow(0, self.start, self.count)
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """One tensor of master weights: a flat shard of several parameters, or at ZeRO-0 one whole parameter.
+
+    Every rank has as many partitions, and in each the same parameters in the same order.
+    """
+
+    master: torch.Tensor
+    """During a step its `.grad` holds the reduced gradient. With offload it is on the CPU."""
+    fragments: list[Fragment]
+    decay: bool
+    replicated: bool
+
+    def pieces(self, tensor: torch.Tensor, prefix: str) -> list[Piece]:
+        """Cuts a tensor that is laid out like the master into named pieces."""
+        return [
+            Piece(prefix + part.name, part.shape, part.offset, part.within(tensor), self.replicated)
+            for part in self.fragments
+            if part.count
+        ]
+
+
+class Rule(Protocol):
+    def step(self, partitions: list[Partition], lr: float, count: int, divisor: float) -> None:
+        """Makes update number `count` (from 1) with the gradients divided by `divisor`.
+
+        All ranks call it together. One update may come in several calls, each with some of the partitions.
+        """
+
+    def pieces(self) -> list[Piece]:
+        """This rank's share of the state, allocated from the start, named `optim/<kind>/<parameter>`."""

@@ -1,0 +1,28 @@
+"""The learning rate, as a pure function of the step."""
+
+import math
+from dataclasses import dataclass
+
+from shardline.config.schedule import Schedule, span_steps
+
+
+@dataclass(frozen=True)
+class Rates:
+    schedule: Schedule
+    peak: float
+    warmup: int
+    total: int
+
+    def at(self, step: int) -> float:
+        """The rate of `step` (from 1): the peak at the last warmup step, and `min_lr` at the last of all."""
+        if step <= self.warmup:
+            return self.peak * step / self.warmup
+        if self.schedule.name == "constant":
+            return self.peak
+        # Without warmup the first step is the peak.
+        top = max(self.warmup, 1)
+        if self.schedule.name == "wsd":
+            top = max(top, self.total - span_steps(self.schedule.decay, self.total))
+        fallen = min(max(step - top, 0) / max(self.total - top, 1), 1.0)
+        left = (1 + math.cos(math.pi * fallen)) / 2 if self.schedule.name == "cosine" else 1 - fallen
+        return self.schedule.min_lr + (self.peak - self.schedule.min_lr) * left
