@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from shardline.config.values import TEXT, Count, FreeForm, Section, Texts, schema, typed
 
@@ -22,8 +22,8 @@ class Lora(Section):
     """An adapter's output is scaled by alpha / rank."""
     dropout: float = Field(0, ge=0, lt=1)
     """Dropout on an adapter's input."""
-    targets: Texts = ["all-linear"]
-    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`."""
+    targets: Texts = Field(["all-linear"], min_length=1)
+    """Names of the layers to adapt, such as `[q_proj, v_proj]`. `all-linear` is every one but the head."""
 
 
 class Model(Section):
@@ -46,7 +46,11 @@ class Model(Section):
     revision: str | None = None
     """A hub branch, tag or commit. The first start pins the commit that it finds."""
     weights: str | None = None
-    """Initial weights, in a .safetensors or .pt file."""
+    """Initial weights: a .safetensors or .pt file, or a folder such as an earlier run's `final/`."""
+    blocks: Texts = []
+    """What to recompute and compile, by class (`Block`) or path (`layers.*`). The default is what repeats."""
+    attention: str = "auto"
+    """For a transformers model: one of its attention implementations, such as `eager`, in place of ours."""
     lora: Lora | None = None
     """Train LoRA adapters over a frozen model."""
 
@@ -60,4 +64,11 @@ class Model(Section):
             raise ValueError(f"factory is {self.factory!r}; write it as file.py:name")
         if not self.factory and (self.args or self.code or self.output != "logits"):
             raise ValueError("args, code and output apply only to a factory; remove them")
+        if self.factory and self.attention != "auto":
+            raise ValueError("attention applies only to a transformers model; remove it")
         return self
+
+    @field_validator("attention")
+    @classmethod
+    def _lower_case(cls, name: str) -> str:
+        return name if "/" in name else name.lower()

@@ -1,0 +1,213 @@
+"""Models from transformers compute what transformers computes, from the weights that it would load."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shardline.errors import UserError
+from shardline_training.data.batch import IGNORE, MicroBatch
+from support.learners import (
+    CONFIGS,
+    VOCAB,
+    assert_near,
+    config_of,
+    gradients,
+    make_batch,
+    make_learner,
+    make_run,
+    stock_model,
+    summed_loss,
+)
+
+STOCK_ATTENTION = {"gpt_oss", "bloom"}
+
+
+def initial(run):
+    return {name: tensor.detach() for name, tensor in make_learner(run).tensors().items()}
+
+
+def assert_same_weights(run, model):
+    state = model.state_dict()
+    ours = initial(run)
+    assert ours.keys() == dict(model.named_parameters()).keys()
+    assert all(torch.equal(tensor, state[name]) for name, tensor in ours.items())
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_loss_and_gradients_equal_those_of_transformers(kind, tmp_path):
+    model, batch = stock_model(kind, tmp_path), make_batch()
+    learner = make_learner(make_run(pretrained=str(tmp_path)))
+    logits = model(batch.inputs).logits
+    expected = summed_loss(logits, batch)
+    expected.backward()
+    loss, grads = gradients(learner, batch)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_near(grads, {name: p.grad for name, p in model.named_parameters()})
+    assert "loss: fused" in learner.notes()
+    assert any("transformers'" in note for note in learner.notes()) == (kind in STOCK_ATTENTION)
+    with torch.no_grad():
+        assert learner(MicroBatch(batch.inputs, logits.argmax(-1)), score=True)[1] == batch.inputs.numel()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "mixtral"])
+def test_random_weights_follow_the_distribution_of_transformers(kind):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = config_of(kind, pad_token_id=3)
+    theirs = dict(AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).named_parameters())
+    ours = initial(make_run(config=config))
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        other = theirs[name].detach()
+        assert float(tensor.std()) == pytest.approx(float(other.std()), rel=0.15), name
+        assert float(tensor.mean()) == pytest.approx(float(other.mean()), abs=0.05), name
+        assert torch.equal(tensor == 0, other == 0), name
+
+
+def test_random_weights_depend_on_the_seed_alone():
+    first = initial(make_run(config=config_of("llama")))
+    torch.manual_seed(7)
+    state = torch.get_rng_state()
+    half = make_learner(make_run(config=config_of("llama")), precision="bf16")
+    assert all(torch.equal(tensor, first[name]) for name, tensor in half.initial_tensors(False))
+    assert torch.equal(torch.get_rng_state(), state)
+    other = initial(make_run(config=config_of("llama"), top={"seed": 1}))
+    up = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(other[up], first[up])
+    assert not torch.equal(first[up], first[up.replace("0", "1")])
+
+
+def test_rotary_frequencies_stay_in_fp32():
+    learner = make_learner(make_run(config=config_of("llama")), precision="bf16")
+    assert {p.dtype for p in learner.parameters()} == {torch.bfloat16}
+    ours, theirs = learner.model.model.rotary_emb.inv_freq, stock_model("llama").model.rotary_emb.inv_freq
+    assert ours.dtype == torch.float32 and torch.equal(ours, theirs)
+
+
+def test_gpt2_loads_as_published_with_no_prefix_and_with_its_masks(tmp_path):
+    model = stock_model("gpt2", tmp_path)
+    state = {k.removeprefix("transformer."): v for k, v in load_file(tmp_path / "model.safetensors").items()}
+    save_file(state | {"h.0.attn.bias": torch.ones(1, 1, 16, 16)}, tmp_path / "model.safetensors")
+    assert_same_weights(make_run(pretrained=str(tmp_path)), model)
+    assert_same_weights(make_run(config=config_of("gpt2"), weights=str(tmp_path)), model)
+
+
+def test_experts_load_from_shards_that_part_them(tmp_path):
+    model = stock_model("mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert any("experts.11.w1" in name for name in index) and len(set(index.values())) > 3
+    assert_same_weights(make_run(pretrained=str(tmp_path)), model)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_a_state_dict_loads_as_bin_file_or_as_initial_weights(kind, tmp_path):
+    model = stock_model(kind)
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_same_weights(make_run(pretrained=str(tmp_path)), model)
+    torch.save({f"module._orig_mod.{k}": v for k, v in model.state_dict().items()}, tmp_path / "w.pt")
+    assert_same_weights(make_run(config=config_of(kind), weights=str(tmp_path / "w.pt")), model)
+
+
+def test_a_pretrained_model_with_a_tensor_missing_is_refused(tmp_path):
+    stock_model("llama", tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    del state["model.norm.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"Missing from the file:\n  model.norm.weight"):
+        initial(make_run(pretrained=str(tmp_path)))
+
+
+def test_weights_with_more_layers_than_the_model_are_refused(tmp_path):
+    stock_model("llama", tmp_path, num_hidden_layers=3)
+    with pytest.raises(UserError, match=r"Not in the model:\n  model.layers.2"):
+        initial(make_run(config=config_of("llama"), weights=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (config_of("llama", hiden_size=8), "no setting 'hiden_size'. Did you mean hidden_size"),
+        (config_of("llama", n_layer=8), "no setting 'n_layer'"),
+        (config_of("llama", num_attention_heads=5), "does not make a model"),
+        (config_of("llama", num_key_value_heads=3), "num_key_value_heads"),
+        (config_of("llama", hidden_act="relish"), "relish"),
+        (config_of("llama", quantization_config={"bits": 4}), "quantized"),
+        (config_of("gpt2", n_positions=8), "only 8 positions"),
+        ({"model_type": "lama", "vocab_size": 9}, "Did you mean llama"),
+        ({"model_type": "t5", "vocab_size": 9}, "not a causal language model"),
+    ],
+)
+def test_a_bad_config_is_explained(config, message):
+    with pytest.raises(UserError, match=message):
+        make_learner(make_run(config=config))(make_batch())
+
+
+def test_keys_that_a_model_only_reads_are_accepted():
+    learner = make_learner(
+        make_run(config=config_of("llama", model_type="qwen2", head_dim=16, rope_theta=5.0))
+    )
+    assert learner.model.config.rope_parameters["rope_theta"] == 5
+    assert learner.tensors()["model.layers.0.self_attn.q_proj.weight"].shape == (64, 32)
+
+
+def test_the_router_loss_is_added_as_transformers_adds_it(tmp_path):
+    model = stock_model("mixtral", tmp_path, output_router_logits=True, router_aux_loss_coef=0.5)
+    tokens = make_batch().inputs
+    real = torch.arange(11) < torch.tensor([[11], [4], [7]])
+    batch = MicroBatch(tokens[:, :-1], tokens[:, 1:].masked_fill(~real, IGNORE))
+    output = model(batch.inputs, attention_mask=real, labels=batch.targets, shift_labels=batch.targets)
+    (output.loss * real.sum()).backward()
+    learner = make_learner(make_run(pretrained=str(tmp_path)), activation_checkpointing="full")
+    loss, grads = gradients(learner, batch)
+    assert float(loss / real.sum()) == pytest.approx(output.loss.item(), rel=1e-5)
+    assert_near(grads, {name: p.grad for name, p in model.named_parameters()})
+    with torch.no_grad():
+        assert learner(batch, score=True)[0].item() == pytest.approx(summed_loss(output.logits, batch).item())
+    assert learner(MicroBatch(batch.inputs, torch.full_like(batch.targets, IGNORE)))[0] == 0
+
+
+def test_generation_is_greedy_and_ends_at_the_end_of_text(tmp_path):
+    model = stock_model("llama", tmp_path, eos_token_id=None)
+    learner = make_learner(make_run(pretrained=str(tmp_path)))
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, do_sample=False)[0, 3:].tolist()
+    assert learner.generate([5, 6, 7], 6, None) == expected
+    assert learner.generate([5, 6, 7], 6, expected[3]) == expected[: expected.index(expected[3])]
+    assert learner.training
+
+
+def test_generation_goes_on_past_the_last_position():
+    assert len(make_learner(make_run(config=config_of("gpt2"))).generate([1] * 14, 5, None)) == 5
+
+
+def test_parameters_are_counted_once_and_by_layer():
+    total = sum(p.numel() for p in stock_model("gpt2").parameters())
+    learner = make_learner(make_run(config=config_of("gpt2")))
+    assert learner.describe(False) == [f"GPT2LMHeadModel: {total:,} parameters, {total:,} trainable"]
+    rows = [line.split() for line in learner.describe(True)[1:]]
+    assert [row[0].removeprefix("transformer.") for row in rows] == ["wte", "wpe", "h.0", "h.1", "ln_f"]
+    assert sum(int(row[1].replace(",", "")) for row in rows) == total
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_flops_estimate_equals_what_torch_counts(kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, batch = stock_model(kind), make_batch()
+    with FlopCounterMode(display=False) as counter:
+        model(batch.inputs).logits.sum().backward()
+    estimate = make_learner(make_run(config=config_of(kind))).flops_per_token(batch.inputs.shape[1])
+    assert estimate * batch.inputs.numel() == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_the_architecture_ignores_where_and_by_what_a_config_was_saved(tmp_path):
+    def architecture(name, **changes):
+        (tmp_path / name).write_text(json.dumps(config_of("llama", **changes)))
+        return make_learner(make_run(config=str(tmp_path / name))).architecture
+
+    assert architecture("a.json") == architecture("b.json", transformers_version="4.1", torch_dtype="float16")
+    assert architecture("a.json") != architecture("c.json", rms_norm_eps=0.1)
+    assert architecture("a.json")["config"]["vocab_size"] == VOCAB

@@ -1,0 +1,145 @@
+"""Tiny runs, learners and batches for the tests of models, and the same models in plain transformers."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardline.config.schema import Run
+from shardline.config.setup import Setup
+from shardline_training.data.batch import IGNORE, MicroBatch
+from shardline_training.model.build import build
+
+VOCAB, LENGTH = 264, 12
+OWN_MODEL = Path(__file__).with_name("own_model.py")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLAIN = Setup("cpu", 1, 2, "fp32", 0, "none", "none", False)
+
+# Wide initial weights make attention matter, so that a wrong mask shows in the loss.
+BASE = {"vocab_size": VOCAB, "initializer_range": 0.2}
+SMALL = BASE | {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+MIXED = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+CONFIGS = {
+    "llama": SMALL,
+    "gpt2": BASE | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16},
+    "gemma": SMALL | {"head_dim": 8},
+    "gemma2": SMALL | MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": SMALL | MIXED,
+    "mistral": SMALL | {"sliding_window": 4},
+    "granite": SMALL | {"logits_scaling": 4.0},
+    "phi": SMALL,
+    "mixtral": SMALL | {"num_local_experts": 12, "num_experts_per_tok": 2},
+    "gpt_oss": SMALL | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "bloom": BASE | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": SMALL | {"layer_types": ["conv", "full_attention"]},
+}
+STILL = {"gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
+
+
+def config_of(kind, **changes):
+    return {"model_type": kind} | CONFIGS[kind] | STILL.get(kind, {}) | changes
+
+
+def make_run(train=None, top=None, **model):
+    return Run.model_validate(
+        {
+            "run_dir": "/nonexistent",
+            "model": model,
+            "data": {"train": "/nonexistent.bin", "seq_len": LENGTH},
+            "train": {"steps": 1, "batch": 2} | (train or {}),
+        }
+        | (top or {})
+    )
+
+
+def own_run(returns="logits", dropout=0.0, **rest):
+    output = "hidden_and_head" if returns == "hidden" else "logits"
+    args = {"returns": returns, "dropout": dropout}
+    return make_run(factory=f"{OWN_MODEL}:Own", args=args, output=output, vocab_size=VOCAB, **rest)
+
+
+def make_learner(run, **setup):
+    """A learner with its initial weights, as the engine would leave it."""
+    learner = build(run, replace(PLAIN, **setup), nullcontext)
+    tensors = learner.tensors()
+    with torch.no_grad():
+        for name, value in learner.initial_tensors(frozen_only=False):
+            tensors.pop(name).copy_(value)
+    assert not tensors
+    return learner
+
+
+def stir_adapters(learner):
+    """New adapters change nothing, which would hide most mistakes."""
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in learner.tensors().items():
+        if "lora_" in name:
+            tensor.data.copy_(torch.randn(tensor.shape, generator=generator) * 0.1)
+    return learner
+
+
+def stock_model(kind, folder=None, **changes):
+    """The model as transformers alone makes it, saved to `folder` if one is given."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**config_of(kind, **changes))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.1)
+    if folder:
+        model.save_pretrained(folder)
+    return model
+
+
+def make_batch(seed=0, rows=3, length=LENGTH, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+    tokens = torch.randint(VOCAB, (rows, length + 1), generator=generator)
+    masked = torch.rand(rows, length, generator=generator) < 0.3
+    return MicroBatch(tokens[:, :-1].to(device), tokens[:, 1:].masked_fill(masked, IGNORE).to(device))
+
+
+def summed_loss(logits, batch):
+    return F.cross_entropy(logits.float().flatten(0, 1), batch.targets.flatten(), reduction="sum")
+
+
+def gradients(learner, batch):
+    """The loss, and each trainable tensor's gradient by name."""
+    learner.zero_grad()
+    loss, _ = learner(batch)
+    loss.backward()
+    return loss.detach(), {name: t.grad for name, t in learner.tensors().items() if t.requires_grad}
+
+
+def assert_near(ours, reference, tolerance=1e-4):
+    """Compares tensors by name, against the size of the largest, since some gradients are only rounding."""
+    assert ours.keys() == reference.keys()
+    floor = 1e-2 * max(float(tensor.detach().float().norm()) for tensor in reference.values())
+    for name, tensor in reference.items():
+        error = (ours[name].detach().float().cpu() - tensor.detach().float().cpu()).norm()
+        assert error <= tolerance * max(float(tensor.detach().float().norm()), floor), name
+
+
+class Held(dict):
+    """Tensors in memory, with the methods of a checkpoint's weights."""
+
+    def shape(self, name):
+        return tuple(self[name].shape)
+
+    def dtype(self, name):
+        return self[name].dtype
+
+
+def saved_weights(learner):
+    return Held({name: t.detach() for name, t in learner.tensors().items() if name not in learner.unsaved})

@@ -1,0 +1,85 @@
+"""A checkpoint's weights as a folder that transformers, peft or the user's own code loads."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shardline import hub
+from shardline.config.schema import Run
+from shardline.data.tokenizer import load_tokenizer
+from shardline.errors import UserError
+from shardline_training.model import lora
+from shardline_training.model.safetensors_file import write_safetensors
+
+
+class Weights(Protocol):
+    """Tensors by name, each read when it is asked for."""
+
+    def __iter__(self) -> Iterator[str]: ...
+    def __getitem__(self, name: str) -> Tensor: ...
+    def shape(self, name: str) -> Any: ...
+    def dtype(self, name: str) -> torch.dtype: ...
+
+
+def export(
+    run: Run, weights: Weights, out: Path, merge: bool = False, dtype: torch.dtype | None = None
+) -> None:
+    """Fills the empty folder `out`. Without `dtype`, nothing is rounded.
+
+    Unless it merges, this leaves torch's global state alone, so it may run in a thread beside training.
+    """
+    if merge:
+        if not run.model.lora:
+            raise UserError(
+                "--merge folds LoRA adapters into their base, and this run has none. Leave it out."
+            )
+        from shardline_training.model.merged import Merged
+
+        weights = Merged(run, {name: weights[name] for name in weights})
+    layout = {name: _empty(weights, name, dtype) for name in weights}
+    if run.model.lora and not merge:
+        _write_adapter(run, weights, layout, out)
+    elif run.model.factory:
+        write_safetensors(out / "model.safetensors", layout, ((name, weights[name]) for name in layout))
+    else:
+        from shardline_training.model.hf.folder import write_folder
+
+        write_folder(run, weights.__getitem__, layout, out, dtype)
+    if tokenizer := load_tokenizer(run):
+        tokenizer.save(out)
+
+
+def _empty(weights: Weights, name: str, dtype: torch.dtype | None) -> Tensor:
+    stored = weights.dtype(name)
+    kind = dtype if dtype and stored.is_floating_point else stored
+    return torch.empty(tuple(weights.shape(name)), dtype=kind, device="meta")
+
+
+def _write_adapter(run: Run, weights: Weights, layout: dict[str, Tensor], out: Path) -> None:
+    assert run.model.lora
+    names = {f"base_model.model.{name}": name for name in layout if lora.is_adapter(name)}
+    if run.model.factory:
+        layers = {name.partition(".lora_")[0] for name in names.values()}
+        config = lora.peft_config(run.model.lora, sorted(layers))
+    else:
+        from shardline_training.model.blocks import find_blocks
+        from shardline_training.model.hf.skeleton import skeleton
+
+        model = skeleton(run)
+        config = lora.add_adapters(model, run.model.lora, find_blocks(model, run.model.blocks))
+        config.task_type = "CAUSAL_LM"
+        if run.model.pretrained and not run.model.weights:
+            config.base_model_name_or_path = run.model.pretrained
+            folder = hub.model_folder(run)
+            if folder and not Path(run.model.pretrained).is_absolute():
+                config.revision = folder.name  # A snapshot in the hub's cache is named for its commit.
+    config.inference_mode = True
+    config.save_pretrained(str(out))
+    write_safetensors(
+        out / "adapter_model.safetensors",
+        {key: layout[name] for key, name in names.items()},
+        ((key, weights[name]) for key, name in names.items()),
+    )

@@ -1,0 +1,48 @@
+"""Matrix products in fp8, through torchao."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from shardline.errors import UserError
+
+
+def check_fp8(device: str) -> None:
+    if device != "cuda":
+        raise UserError(
+            "train.precision: fp8 needs a GPU with fp8 units, and here is none. Use auto or bf16."
+        )
+    # torch reports AMD's gfx942 as 9.4.
+    if torch.cuda.get_device_capability() < ((9, 4) if torch.version.hip else (8, 9)):
+        raise UserError(
+            f"train.precision: fp8 needs a GPU with fp8 units (NVIDIA Ada or Hopper, AMD MI300, or newer), "
+            f"and this is a {torch.cuda.get_device_name()}. Use bf16."
+        )
+
+
+def use_fp8(model: nn.Module, blocks: Collection[str], emulate: bool = False) -> int:
+    """Converts the blocks' plain linear layers, and counts them. The head and adapters stay in bf16."""
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError as error:
+        raise UserError(f"train.precision: fp8 needs torchao ({error}). Install shardline[fp8].") from None
+    inside = tuple(f"{block}." for block in blocks)
+    chosen = {
+        name
+        for name, layer in model.named_modules()
+        # A subclass computes something of its own, and the kernels take only multiples of 16.
+        if type(layer) is nn.Linear
+        and name.startswith(inside)
+        and ".lora_" not in name
+        and layer.in_features % 16 == layer.out_features % 16 == 0
+    }
+    if not chosen:
+        raise UserError(
+            "train.precision: fp8 applies to nn.Linear layers in the model's blocks whose sizes are "
+            "multiples of 16, and this model has none. Use bf16."
+        )
+    # Padding lets a batch have any number of tokens.
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
+    convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name in chosen)
+    return len(chosen)

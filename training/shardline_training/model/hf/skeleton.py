@@ -1,0 +1,113 @@
+"""A transformers causal LM without values: its config, and its modules on the meta device."""
+
+import difflib
+import inspect
+import re
+import sys
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import __version__ as version
+
+from shardline import hub
+from shardline.config.schema import Run
+from shardline.errors import UserError
+
+
+def skeleton(run: Run, dtype: torch.dtype = torch.float32, attention: str | None = None) -> Any:
+    """In fp32 this changes no global state, so it may run beside training."""
+    values = hub.model_config(run) or {}
+    inline = isinstance(run.model.config, dict)
+    where = "model.config" if inline else f"The config of {run.model.config or run.model.pretrained}"
+    kind = _config_class(values, where)
+    options = {"attn_implementation": attention} if attention else {}
+    try:
+        config = kind.from_dict(deepcopy(values))
+        if isinstance(run.model.config, dict):
+            _refuse_unknown_keys(run.model.config, config)
+        _check_heads(config.get_text_config(decoder=True), where)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+    except UserError:
+        raise
+    except Exception as error:  # Each architecture has its own way to refuse a value.
+        also = f", with model.attention: {attention}," if attention else ""
+        raise UserError(
+            f"{where}{also} does not make a model: {type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _config_class(values: dict[str, Any], where: str) -> Any:
+    name = values.get("model_type")
+    if not isinstance(name, str) or name not in CONFIG_MAPPING:
+        near = difflib.get_close_matches(str(name).lower(), list(CONFIG_MAPPING.keys()), n=1)
+        fix = f"Did you mean {near[0]}?" if near else "A newer transformers may know it."
+        if "auto_map" in values:
+            fix = "Shardline runs no code that comes with a model; load it yourself through model.factory."
+        raise UserError(f"{where} has model_type {name!r}, unknown to transformers {version}. {fix}")
+    if CONFIG_MAPPING[name] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"{where} has model_type {name!r}, which is not a causal language model.")
+    if values.get("quantization_config"):
+        raise UserError(f"{where} is for quantized weights, which can't be trained. Use the original model.")
+    return CONFIG_MAPPING[name]
+
+
+def _refuse_unknown_keys(given: dict[str, Any], config: Any) -> None:
+    """transformers stores a misspelt key and builds the model with the default, which may be 7B wide."""
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # Some keys are not declared, only read, so the code is what tells.
+    modules = {kind.__module__ for kind in (*type(config).__mro__[:-1], model_class)}
+    code = "".join(
+        inspect.getsource(sys.modules[name]) for name in modules if name.startswith("transformers")
+    )
+    for key in given:
+        if not re.search(rf"""(config\.|self\.|["']|^ +(?=\w+: )){re.escape(key)}\b""", code, re.MULTILINE):
+            near = difflib.get_close_matches(key, [*vars(config).keys() - {key}, *config.attribute_map], n=1)
+            fix = f"Did you mean {near[0]}?" if near else "Remove it."
+            raise UserError(f"model.config: {config.model_type} has no setting {key!r}. {fix}")
+
+
+def _check_heads(config: Any, where: str) -> None:
+    """transformers builds such a model, which then fails in its first forward pass."""
+    heads, shared = (vars(config).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(shared, int) and shared > 0 and heads % shared:
+        raise UserError(
+            f"{where} has {heads} attention heads. Set num_key_value_heads ({shared}) to a divisor of that."
+        )
+
+
+def compute_buffers(model: Any) -> None:
+    """Gives a skeleton its buffers, such as rotary frequencies, in the way that `from_pretrained` does."""
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+    model.initialize_weights()
+
+
+def check_length(model: Any, seq_len: int) -> None:
+    """A table of positions ends somewhere. Rotary positions don't, so going past their limit is allowed."""
+    config = model.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None)
+    if not isinstance(limit, int) or not 0 < limit < seq_len:
+        return
+    words = model.get_input_embeddings()
+    tables = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding) and m is not words]
+    tables += [len(buffer) for buffer in model.buffers() if buffer.ndim == 2]
+    if any(limit <= size <= limit + 2 for size in tables):
+        raise UserError(f"data.seq_len is {seq_len}, but the model has only {limit} positions. Lower it.")
+
+
+def freeze_other_modalities(model: Any) -> None:
+    """Text gives a vision or audio tower no gradient, and weight decay alone would wear it away."""
+    if not {"vision_config", "audio_config"} & set(model.config.sub_configs):
+        return
+    text = model.get_decoder()
+    if text is not model and text is not model.base_model:
+        used = {id(p) for part in (text, model.get_output_embeddings()) if part for p in part.parameters()}
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.requires_grad and id(parameter) in used)

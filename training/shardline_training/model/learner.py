@@ -1,0 +1,111 @@
+"""A model and its loss in one module, which is what the engine wraps."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardline.config.schema import Run
+from shardline.config.setup import Setup
+from shardline_training.data.batch import IGNORE, MicroBatch
+from shardline_training.model import lora, summary
+from shardline_training.model.loss import Head, fused_loss, plain_loss
+from shardline_training.model.prediction import Origin
+from shardline_training.model.state import distinct_tensors, whole_shape
+
+
+class Learner(nn.Module):
+    """The loss is computed in here because under ZeRO-3 the head's weight is whole only during `forward`."""
+
+    def __init__(self, model: nn.Module, origin: Origin, blocks: list[str], run: Run, setup: Setup) -> None:
+        super().__init__()
+        self.model, self.origin, self.blocks, self.run, self.setup = model, origin, blocks, run, setup
+        self.predictor = origin.predictor(model)
+        self.fused = False
+        self.architecture: dict[str, Any] = dict(origin.architecture)
+        """What a resume may not change."""
+        self.unsaved: set[str] = set()
+        """The tensors that checkpoints leave out: the frozen base under LoRA."""
+        if settings := run.model.lora:
+            self.architecture["lora"] = settings.model_dump() | {"targets": sorted(set(settings.targets))}
+            parameters = (name for name, t in self.tensors().items() if isinstance(t, nn.Parameter))
+            self.unsaved = {name for name in parameters if not lora.is_adapter(name)}
+
+    def forward(
+        self, batch: MicroBatch, score: bool = False, guess: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss, summed over the targets in fp32, and with `score` the number of right guesses.
+
+        With `guess`, the first value is the likeliest token after each row instead.
+        """
+        prediction = self.predictor(batch, fuse=self.run.train.fused_loss is not False and not guess)
+        logits = prediction.logits
+        if isinstance(logits, Head):
+            self.fused = True
+            compiled = self.setup.compile and self.setup.device == "cuda"
+            loss, right = fused_loss(logits, batch.targets, score, getattr(batch, "scored", None), compiled)
+        elif guess:
+            return logits[:, -1].argmax(-1), None
+        else:
+            loss, right = plain_loss(logits, batch.targets, score)
+        if prediction.aux_loss is not None and not score:
+            loss = loss + prediction.aux_loss * (batch.targets != IGNORE).sum()
+        return loss, right
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every parameter and persistent buffer under its name in checkpoints, tied ones once."""
+        found = distinct_tensors(self.model)
+        return {lora.stored_name(name): t for name, t in found.items()} if self.run.model.lora else found
+
+    def initial_tensors(self, frozen_only: bool) -> Iterator[tuple[str, Tensor]]:
+        """Whole CPU tensors, one at a time, the same on any rank and layout.
+
+        With `frozen_only`, just those that checkpoints leave out.
+        """
+        initial = self.origin.initial() if self.unsaved or not frozen_only else {}
+        self.origin.forget()
+        for name in list(initial):
+            if name in self.unsaved or not frozen_only:
+                yield name, initial.pop(name).read()
+        if self.run.model.lora and not frozen_only:
+            shapes = {name: whole_shape(t) for name, t in self.tensors().items() if lora.is_adapter(name)}
+            yield from lora.initial_adapters(shapes, self.run.seed)
+
+    def check_packing(self) -> bool:
+        """Whether packed examples get the loss that they would get alone. All ranks must call it."""
+        return self.predictor.can_pack()
+
+    @torch.no_grad()
+    def generate(
+        self, ids: list[int], new_tokens: int, eos_id: int | None, through: Callable[..., Any] | None = None
+    ) -> list[int]:
+        """The greedy continuation, without its end-of-text token. All ranks must call it alike.
+
+        `through` is the engine that wraps this module, which ZeRO-3 needs to find borrowed weights.
+        """
+        training, tokens = self.training, list(ids)
+        self.eval()
+        try:
+            for _ in range(new_tokens):
+                row = torch.tensor([tokens[-self.run.data.seq_len :]], device=self.setup.device)
+                token, _ = (through or self)(MicroBatch(row, row), guess=True)
+                if self.setup.zero == 3 and self.setup.world > 1:
+                    # A rank that rounded its way to another token could stop early and hang the rest.
+                    torch.distributed.broadcast(token, 0)
+                if int(token) == eos_id:
+                    break
+                tokens.append(int(token))
+        finally:
+            self.train(training)
+        return tokens[len(ids) :]
+
+    def flops_per_token(self, seq_len: int) -> float:
+        return summary.flops_per_token(self.model, len(self.blocks), seq_len)
+
+    def describe(self, by_layer: bool) -> list[str]:
+        return summary.describe(self.model, self.blocks, by_layer)
+
+    def notes(self) -> list[str]:
+        """How the model is run. The first forward pass decides it."""
+        return [f"loss: {'fused' if self.fused else 'plain'}", *self.predictor.notes()]

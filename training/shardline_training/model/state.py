@@ -1,0 +1,47 @@
+"""A module's tensors by name, and the seeds of their random values."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+def all_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and persistent buffer, under each of its names.
+
+    Unlike `state_dict`, this runs no hooks and never makes ZeRO-3 gather a parameter.
+    """
+    found: dict[str, Tensor] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                # A model may have compiled its own parts.
+                found[f"{path}.{name}".replace("_orig_mod.", "").removeprefix(".")] = tensor
+    return found
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Maps each name to the first name of its tensor. The two differ for tied tensors."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(tensor), name) for name, tensor in all_tensors(model).items()}
+
+
+def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
+    first = first_names(model)
+    return {name: tensor for name, tensor in all_tensors(model).items() if first[name] == name}
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    """Under ZeRO-3 a parameter's own shape is (0,)."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+@contextmanager
+def seeded(seed: int, name: str) -> Iterator[None]:
+    """Random numbers on the CPU that depend on the seed and the name alone."""
+    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        yield

@@ -1,0 +1,120 @@
+"""Imports the user's model file, and turns its errors into messages with a file and line."""
+
+import difflib
+import importlib
+import importlib.util
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from shardline.config.model import Model
+from shardline.errors import UserError
+
+# These say nothing about the user's code, and another attempt may get past them.
+PASSING = (
+    UserError,
+    MemoryError,
+    torch.OutOfMemoryError,
+    torch.AcceleratorError,
+    torch.distributed.DistError,
+)
+
+
+class UserCode:
+    def __init__(self, settings: Model) -> None:
+        file, _, self.name = str(settings.factory).rpartition(":")
+        self.file = Path(file)
+        self.others = [Path(path) for path in settings.code]
+
+    def factory(self) -> Callable[..., Any]:
+        if not self.file.is_file():
+            raise UserError(f"model.factory: {self.file} is not a file. Check the path.")
+        for path in self.others:
+            if not path.exists():
+                raise UserError(f"model.code: {path} does not exist. Check the path.")
+            # A folder may be a package, or a place that holds modules.
+            places = [path.parent, path] if path.is_dir() else [path.parent]
+            sys.path.extend(str(place) for place in places if str(place) not in sys.path)
+        with self.blamed("Importing it"):
+            found: Any = self._import()
+        for part in self.name.split("."):
+            if not hasattr(found, part):
+                near = difflib.get_close_matches(part, dir(found), n=1)
+                hint = (
+                    f"Did you mean {near[0]}?" if near else "Name the class or function that makes the model."
+                )
+                raise UserError(f"model.factory: {self.file} defines no {self.name!r}. {hint}")
+            found = getattr(found, part)
+        if isinstance(found, torch.nn.Module) or not callable(found):
+            raise UserError(
+                f"model.factory: {self.name} in {self.file} is a {type(found).__name__} object. "
+                "Name a class or function that makes the model."
+            )
+        return found
+
+    def _import(self) -> ModuleType:
+        """As Python would if the file were run, or, for a file in a package, if the package were imported."""
+        root, parts = self.file.parent, [self.file.stem]
+        while (root / "__init__.py").exists() and root.name.isidentifier():
+            root, parts = root.parent, [root.name, *parts]
+        if str(self.file.parent) not in sys.path:
+            sys.path.insert(0, str(self.file.parent))
+        if len(parts) > 1 and parts[0] not in sys.modules:
+            _load(parts[0], root / parts[0] / "__init__.py")
+            sys.path.append(str(root))
+        name = ".".join(part for part in parts if part != "__init__")
+        while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(self.file):
+            name += "_"
+        return sys.modules.get(name) or _load(name, self.file)
+
+    @contextmanager
+    def blamed(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except PASSING:
+            raise
+        except (Exception, SystemExit) as error:
+            if "can't allocate memory" in str(error):
+                raise
+            what = error.msg if isinstance(error, SyntaxError) else error
+            place, source = self._place(error)
+            message = f"{place}: {doing} raised {type(error).__name__}: {what}{source}"
+            if isinstance(error, ModuleNotFoundError):
+                message += "\nInstall that package, or if the code is yours, list it under model.code."
+            if isinstance(error, SystemExit):
+                message += '\nPut what the file does as a script under `if __name__ == "__main__":`.'
+            raise UserError(message) from error
+
+    def _place(self, error: BaseException) -> tuple[str, str]:
+        """The last line of the user's own that ran, and its text."""
+        frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            frames.append((error.filename, error.lineno))
+        for file, line in reversed(frames):
+            if line and self._is_theirs(Path(file)):
+                return f"{file}, line {line}", f"\n    {linecache.getline(file, line).strip()}"
+        return str(self.file), ""
+
+    def _is_theirs(self, file: Path) -> bool:
+        # A virtual environment, or Shardline itself, may lie in the user's folder.
+        installed = "site-packages" in file.parts or file.is_relative_to(Path(__file__).parents[1])
+        return not installed and any(file.is_relative_to(root) for root in (self.file.parent, *self.others))
+
+
+def _load(name: str, file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
