@@ -1,9 +1,9 @@
 """The `data` section."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from shardline.config.values import NUMBER, TEXT, Count, Section, Whole, listed, schema
 
@@ -13,6 +13,66 @@ class Source(Section):
     """A file, folder or glob."""
     weight: float | None = Field(None, gt=0)
     """This source's share of the samples, relative to the others' weights."""
+    text_key: str | None = None
+    """This source's text field, where it differs from `data.text_key`."""
+
+
+class Fields(Section):
+    instruction: str | None = None
+    """The records' name for `instruction`."""
+    input: str | None = None
+    """The records' name for `input`, which is joined to the instruction."""
+    output: str | None = None
+    """The records' name for `output`, the answer to an instruction."""
+    prompt: str | None = None
+    """The records' name for `prompt`."""
+    completion: str | None = None
+    """The records' name for `completion`, the answer to a prompt."""
+    messages: str | None = None
+    """The records' name for `messages`, a list of turns."""
+    role: str | None = None
+    """A turn's name for `role`."""
+    content: str | None = None
+    """A turn's name for `content`."""
+    system: str | None = None
+    """The records' name for `system`, an optional system prompt."""
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        shapes = [
+            self.instruction or self.input or self.output,
+            self.prompt or self.completion,
+            self.messages,
+        ]
+        if sum(map(bool, shapes)) > 1:
+            raise ValueError(
+                "name the fields of one shape: instruction/input/output, prompt/completion or messages"
+            )
+        return self
+
+
+class Instructions(Section):
+    fields: Fields = Field(default_factory=Fields)
+    """Field names that differ from the usual ones, such as `{prompt: question, completion: answer}`."""
+    template: str | None = None
+    """A Jinja chat template, in place of the tokenizer's. It is saved with the exported tokenizer."""
+    loss: Literal["answers", "all"] = "answers"
+    """Train on the answers and their end-of-turn tokens, or on every token."""
+    separator: str = "\n\n"
+    """What joins an instruction and its input. Write a tab as `"\\t"`, in double quotes."""
+    eos: bool = False
+    """End each example with the end-of-text token, after the last end of turn."""
+    max_prompt: Count | None = None
+    """Tokens kept of the prompt, when an example is longer than `max_prompt` plus `max_answer`."""
+    max_answer: Count | None = None
+    """Tokens kept of the answer in that case. If only one limit is set, the other is the rest of the sample."""
+    pack: bool = True
+    """Put a step's short examples side by side, with no attention between them. `false` pads each."""
+
+
+def _section_or_switch(value: Any) -> Any:
+    word = str(value).lower()
+    return {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off") else value
 
 
 def _sources(value: Any) -> list[Any]:
@@ -48,11 +108,55 @@ class Data(Section):
     """Tokens that the model sees per sample."""
     shuffle: Literal["global", "shard", "none"] = "global"
     """`shard` takes the files in natural order and shuffles inside each."""
+    format: Literal["auto", "bin", "npy", "pt", "jsonl", "json", "parquet", "text"] = "auto"
+    """What the files hold. `auto` goes by their endings."""
+    max_files: Count | None = None
+    """Take only the first files of each entry of `train`, in natural order."""
     dtype: Literal["uint16", "uint32"] | None = None
-    """The type of the tokens in raw .bin files."""
+    """The tokens' type in raw .bin files. The default is the smaller one that holds the vocabulary."""
     pad_id: Whole | None = None
     """A token id in ready-made tokens that is never a target."""
     start_shard: Count = 1
     """Begin at this shard (from 1), and at that point of the schedule."""
+    text_key: str = "text"
+    """The field or column that holds a document's text."""
+    min_chars: Count = 1
+    """Leave out documents with fewer characters."""
+    documents: Literal["pack", "split"] = "pack"
+    """`pack` joins the documents into full samples. `split` cuts each into pieces, and pads its last one."""
+    special_tokens: bool = True
+    """End each document with the end-of-text token, and begin it with BOS if the tokenizer adds one."""
+    eos_token: str | None = None
+    """The end-of-text token, such as `</s>`, in place of the one that the tokenizer names."""
+    skip_bad_lines: bool = False
+    """Skip and count malformed lines and records. Otherwise the first one is an error."""
+    instructions: Annotated[
+        Instructions | None,
+        BeforeValidator(_section_or_switch),
+        Field(json_schema_extra=lambda declared: declared["anyOf"].append({"type": "boolean"})),
+    ] = None
+    """Read the records as prompts and answers: `true`, or the keys below."""
     cache: str | None = None
-    """The folder for tokenized text."""
+    """The folder for tokenized text, which every node must see. The default is beside the run folder."""
+
+    @property
+    def weighted(self) -> bool:
+        return self.train[0].weight is not None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a weight to every entry of train, or to none")
+        if self.start_shard > 1 and self.shuffle == "global":
+            raise ValueError("start_shard needs the files in their order; set shuffle: shard")
+        if self.start_shard > 1 and self.weighted and len(self.train) > 1:
+            raise ValueError("start_shard has no meaning in a weighted mix; remove it or the weights")
+        if examples := self.instructions:
+            for key in ("documents", "min_chars", "text_key", "special_tokens", "pad_id", "dtype"):
+                if getattr(self, key) != Data.model_fields[key].default:
+                    raise ValueError(f"{key} does not apply to instructions; remove it")
+            if (examples.max_prompt or 1) + (examples.max_answer or 1) > self.seq_len + 1:
+                raise ValueError(
+                    f"max_prompt and max_answer do not fit in seq_len ({self.seq_len}); lower them or raise it"
+                )
+        return self

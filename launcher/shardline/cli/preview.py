@@ -1,0 +1,53 @@
+"""The `preview` command."""
+
+from typing import Annotated
+
+import typer
+
+from shardline.cli.arguments import Overrides, RunFile
+
+
+def preview(
+    run_file: RunFile,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option("--samples", "-n", min=1, help="How many samples to show.")] = 3,
+    step: Annotated[int | None, typer.Option(min=1, help="Begin with the first sample of this step.")] = None,
+    validation: Annotated[bool, typer.Option("--validation", help="Show validation samples.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each sample.")] = False,
+) -> None:
+    """Print samples as the model gets them, with ⟦brackets⟧ around the tokens that it is trained on.
+
+    Look before a long run: a wrong field, template or mask shows here at once. The data is prepared first
+    if it has to be, so add data.max_files=1 for a quick look at a large corpus.
+    """
+    import json
+
+    from shardline.config.load import load_run
+    from shardline.data.corpus import open_corpus
+    from shardline.data.display import as_record, marked
+    from shardline.data.prepare import prepare
+    from shardline.data.progress import printable
+    from shardline.data.tokenizer import load_tokenizer
+    from shardline.errors import UserError
+
+    run = load_run(run_file, overrides or [])
+    if validation and (run.data.validation is None or step):
+        raise UserError("--validation needs data.validation in the run file, and does not go with --step.")
+    prepare(run, download=False)
+    corpus, tokenizer = open_corpus(run), load_tokenizer(run)
+    stream, first = corpus.train, (step - 1) * run.train.batch if step else corpus.start
+    if validation and corpus.validation:
+        stream, first = corpus.validation, 0
+    for position in range(first, first + samples):
+        (sample,) = stream.samples([position])
+        record = {"position": position, "file": stream.path(position), **as_record(sample, tokenizer)}
+        if as_json:
+            typer.echo(json.dumps(record))
+            continue
+        counts = f"{len(sample.tokens)} tokens, {sum(record['trained'])} of them trained on"
+        typer.secho(printable(f"--- sample {position}: {counts}, from {record['file']}"), bold=True)
+        for text, trained in marked(sample, tokenizer):
+            typer.secho(
+                printable(f"⟦{text}⟧" if trained else text), fg="green" if trained else None, nl=False
+            )
+        typer.echo("\n")

@@ -1,0 +1,97 @@
+"""Arrays that lie in files, and a bounded set of memory maps to read them through."""
+
+import math
+import mmap
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardline.errors import UserError
+
+MAX_OPEN = 32
+# Mapped pages count as the process's memory, so all maps are dropped after this many reads.
+MAX_READS = 4096
+
+
+class Array(NamedTuple):
+    path: str
+    file_size: int
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+
+    @classmethod
+    def dense(cls, path: str, file_size: int, offset: int, dtype: str, shape: tuple[int, ...]) -> "Array":
+        width = np.dtype(dtype).itemsize
+        strides = tuple(width * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(path, file_size, offset, dtype, shape, strides)
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "Array":
+        path, file_size, offset, dtype, shape, strides = stored
+        return cls(path, file_size, offset, dtype, tuple(shape), tuple(strides))
+
+    @property
+    def is_dense(self) -> bool:
+        return self == self.dense(*self[:5])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def end(self) -> int:
+        """The offset after the last byte that it uses."""
+        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + (last + np.dtype(self.dtype).itemsize if self.nbytes else 0)
+
+    def open(self, scattered: bool = False) -> np.ndarray:
+        """A read-only view. The map and its descriptor close with the last reference to it."""
+        if not self.nbytes:
+            return np.empty(self.shape, self.dtype)
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except (FileNotFoundError, PermissionError) as error:
+            raise UserError(
+                f"{self.path}: cannot read it ({error.strerror}). Every node must see the data and "
+                "data.cache at the same paths; if the file was removed, start the run again."
+            ) from None
+        try:
+            mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        except ValueError:  # it is empty
+            mapped = None
+        finally:
+            os.close(descriptor)
+        if mapped is None or len(mapped) != self.file_size:
+            raise UserError(
+                f"{self.path} had {self.file_size:,} bytes when the run started, and now has "
+                f"{len(mapped or b''):,}. Restore it; data must not change under a run."
+            )
+        if scattered:
+            mapped.madvise(
+                mmap.MADV_RANDOM
+            )  # or each sample would pull megabytes of its neighbours off the disk
+        return np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+
+
+class Maps:
+    """Callers copy what they read, so that at most MAX_OPEN files are open."""
+
+    def __init__(self, scattered: bool) -> None:
+        self._scattered = scattered
+        self._views: dict[int, np.ndarray] = {}
+        self._reads = 0
+
+    def view(self, array: Array) -> np.ndarray:
+        self._reads += 1
+        if self._reads % MAX_READS == 0:
+            self._views.clear()
+        view = self._views.get(id(array))
+        if view is None:
+            if len(self._views) >= MAX_OPEN:
+                del self._views[next(iter(self._views))]
+            view = self._views[id(array)] = array.open(self._scattered)
+        return view

@@ -1,0 +1,125 @@
+"""Renders a conversation with a chat template, and finds where its answers are."""
+
+import json
+import os
+import re
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shardline.data.records import Malformed
+from shardline.errors import UserError
+
+Turn = dict[str, Any]
+Span = tuple[int, int]
+
+# A template that prints today's date would give other tokens each time that the cache is rebuilt.
+DATE = datetime(2025, 1, 1)
+MARK = "\ue000answer\ue001"
+GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class Chat:
+    """Templates get the settings and names that transformers gives them."""
+
+    def __init__(self, template: str, special: dict[str, str], added_tokens: list[str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            raise_exception=_refuse, strftime_now=DATE.strftime, documents=None, **special
+        )
+        source = GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], template)
+        markers = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
+        self._marker = re.compile(rf"\s*(?:{'|'.join(map(re.escape, markers)) or '(?!)'})")
+        try:
+            self._template = environment.from_string(source)
+            probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}])
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(
+                f"The chat template, line {error.lineno}: {error.message}. Correct data.instructions.template."
+            ) from None
+        except Malformed as problem:
+            raise UserError(
+                f"With one question and its answer, {problem}. Set data.instructions.template."
+            ) from None
+        if probe.count(MARK) != 1:
+            raise UserError(
+                "The chat template must print each answer once. In data.instructions.template, write Jinja "
+                "that loops over `messages` and prints each `message.content`."
+            )
+        self._closing = probe.partition(MARK)[2]
+        self.end_of_turn = self._closing[: self._end_of_turn(self._closing)]
+
+    def render(self, turns: list[Turn], ask: bool = False, tools: Any = None) -> str:
+        """With `ask`, the text ends where the next answer begins."""
+        try:
+            return self._template.render(messages=turns, add_generation_prompt=ask, tools=tools)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise Malformed(f"the chat template fails ({error})") from None
+
+    def with_answers(self, turns: list[Turn], tools: Any = None) -> tuple[str, list[Span]]:
+        """The conversation's text, and each answer's place in it, with its end of turn."""
+        text = self.render(turns, tools=tools)
+        spans = self._by_marks(text, turns, tools)
+        return text, self._by_prefixes(text, turns, tools) if spans is None else spans
+
+    def _end_of_turn(self, following: str) -> int:
+        """How much of the template's text after an answer the model must produce to end it."""
+        if marker := self._marker.match(following):
+            return marker.end()
+        shared = os.path.commonprefix([following, self._closing])
+        return len(shared.rstrip() or shared)
+
+    def _by_marks(self, text: str, turns: list[Turn], tools: Any) -> list[Span] | None:
+        """Renders again with a mark for each answer, which shows what the template puts around them.
+
+        Searching for the answers instead would go wrong whenever a question quotes one.
+        """
+        answers = [turn for turn in turns if turn["role"] == "assistant"]
+        if any(turn.get(key) for turn in answers for key in ("tool_calls", "reasoning_content", "thinking")):
+            return None
+        marked = [{**turn, "content": MARK} if turn["role"] == "assistant" else turn for turn in turns]
+        opening, *between = self.render(marked, tools=tools).split(MARK)
+        if len(between) != len(answers) or not text.startswith(opening):
+            return None
+        spans, at = [], len(opening)
+        for answer, following in zip(answers, between, strict=True):
+            whole = answer["content"]
+            forms = (whole, whole.strip(), whole.lstrip(), whole.rstrip(), whole.lstrip("\n"))
+            shown = next((form for form in forms if text.startswith(form + following, at)), None)
+            if shown is None:
+                return None
+            spans.append((at, at + len(shown) + self._end_of_turn(following)))
+            at += len(shown) + len(following)
+        return spans
+
+    def _by_prefixes(self, text: str, turns: list[Turn], tools: Any) -> list[Span]:
+        """For answers that the template rewrites, such as tool calls: each begins where its prompt ends."""
+        spans = []
+        for number, turn in enumerate(turns):
+            if turn["role"] != "assistant":
+                continue
+            prompt = self.render(turns[:number], ask=True, tools=tools)
+            through = self.render(turns[: number + 1], tools=tools)
+            end = len(through.rstrip()) if text.startswith(through) else -1
+            if end < 0 and self.end_of_turn and (found := text.find(self.end_of_turn, len(prompt))) >= 0:
+                end = found + len(self.end_of_turn)
+            if end < 0 or not text.startswith(prompt):
+                raise Malformed(
+                    f"the chat template rewrites the text before turn {number + 1}, so the answer cannot be found; "
+                    "set another in data.instructions.template"
+                )
+            spans.append((len(prompt), end))
+        return spans

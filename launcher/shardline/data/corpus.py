@@ -1,0 +1,81 @@
+"""A prepared run's training and validation samples, as every rank opens them."""
+
+from typing import Any, NamedTuple
+
+from shardline.config.schema import Run
+from shardline.data import identity
+from shardline.data.cache import cache_folder, digest
+from shardline.data.index import Index, read_index
+from shardline.data.shards import Shard, Side
+from shardline.data.source import Sample, Source
+from shardline.data.stream import Stream
+from shardline.errors import UserError
+
+__all__ = ["Corpus", "Sample", "SourceSize", "Stream", "open_corpus"]
+
+
+class SourceSize(NamedTuple):
+    name: str
+    files: int
+    samples: int
+    tokens: int
+    """What the model sees in one pass, without the padding of short samples."""
+    share: float
+    """Its part of the training samples."""
+
+
+class Corpus:
+    def __init__(self, run: Run, index: Index) -> None:
+        data = run.data
+
+        def source(shards: list[Shard], side: Side) -> Source:
+            return Source(shards, side, data.seq_len, index.vocab_size, data.pad_id)
+
+        self._weights = [entry.weight or 1 for entry in data.train] if data.weighted else [1]
+        paths = [entry.path for entry in data.train]
+        self._names = (
+            paths if data.weighted else [paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")]
+        )
+        self.train = Stream(
+            [source(shards, "train") for shards in index.sources], self._weights, data.shuffle, run.seed
+        )
+        self.examples = data.instructions is not None
+        """Whether this is instruction data."""
+        self.pack = bool(data.instructions and data.instructions.pack)
+        """Whether a step's examples may be packed."""
+        self.notes = index.notes
+        """What was left out, and other things that the user should know."""
+        self.identity = identity.identity(run, index.tokenizer, self.train, self._weights)
+
+        self.start = self.train.sources[0].starts[data.start_shard - 1]
+        """The position at which data.start_shard begins."""
+
+        self.validation: Stream | None = None
+        self.validation_identity: str | None = None
+        if held := index.validation or [shard for shards in index.sources for shard in shards if shard.held]:
+            self.validation = Stream(
+                [source(held, "train" if index.validation else "held")], [1], "global", 0
+            )
+            self.validation_identity = digest(identity.content(held), data.seq_len, data.pad_id)
+
+    @property
+    def sizes(self) -> list[SourceSize]:
+        """One pass over each training source."""
+        return [
+            SourceSize(name, len(source.shards), source.size, source.tokens, weight / sum(self._weights))
+            for name, source, weight in zip(self._names, self.train.sources, self._weights, strict=True)
+        ]
+
+    def changes(self, saved_identity: dict[str, Any], position: int) -> list[str]:
+        """Why a checkpoint with that identity, taken at `position`, cannot go on with this data."""
+        return identity.changes(saved_identity, self.identity, self.train, position)
+
+
+def open_corpus(run: Run) -> Corpus:
+    """Quick: it reads the index that `prepare` wrote, and none of the data."""
+    if not (index := read_index(run)):
+        raise UserError(
+            f"The run's data is not prepared in {cache_folder(run)}. Run `shardline prepare`, "
+            "and set data.cache to a folder that every node sees."
+        )
+    return Corpus(run, index)

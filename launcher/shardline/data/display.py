@@ -1,0 +1,31 @@
+"""A sample in forms that people read."""
+
+from itertools import groupby
+from typing import Any
+
+from shardline.data.source import Sample
+from shardline.data.tokenizer import Tokenizer
+
+
+def as_record(sample: Sample, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """`trained` has an entry for each token. The first token is never a target."""
+    ids = sample.tokens.tolist()
+    trained = [False] + ([True] * (len(ids) - 1) if sample.trained is None else sample.trained.tolist())
+    return {"tokens": ids, "trained": trained, "text": tokenizer and tokenizer.decode(ids)}
+
+
+def marked(sample: Sample, tokenizer: Tokenizer | None) -> list[tuple[str, bool]]:
+    """Stretches of text, or of ids if there is no tokenizer, each with whether it is trained on."""
+    record = as_record(sample, tokenizer)
+    ids, text = record["tokens"], record["text"]
+    stretches, end, shown = [], 0, 0
+    for trained, group in groupby(record["trained"]):
+        start, end = end, end + len(list(group))
+        if tokenizer is None:
+            stretches.append((" ".join(map(str, ids[start:end])), trained))
+        else:
+            # Decoded alone, a stretch could lose its first space or break a character.
+            upto = len(tokenizer.decode(ids[:end]))
+            stretches.append((text[shown:upto], trained))
+            shown = upto
+    return stretches

@@ -1,0 +1,187 @@
+"""Which files the run file names, in what order, and what each holds. It opens none of them."""
+
+import glob
+import os
+import re
+import stat
+from dataclasses import dataclass
+
+from shardline.config.schema import Run
+from shardline.errors import UserError
+
+ENDINGS = {
+    ".bin": "bin",
+    ".npy": "npy",
+    ".pt": "pt",
+    ".pth": "pt",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".txt": "text",
+    ".text": "text",
+}
+COMPRESSION = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
+TOKENS = ("bin", "npy", "pt")
+RECORDS = ("jsonl", "json", "parquet")
+# Read as plain text, these would train on their markup or their bytes.
+NOT_TEXT = (".csv", ".tsv", ".xlsx", ".arrow", ".npz", ".pkl", ".h5", ".safetensors", ".idx", ".zip", ".tar", ".tgz", ".pdf", ".docx")  # fmt: skip
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    format: str
+    text_key: str
+    stamp: tuple[int, int, int]
+    """Size and times. They only decide whether to look at the file again; runs compare content."""
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
+
+@dataclass(frozen=True)
+class Listing:
+    sources: list[list[File]]
+    """One for each weighted entry of data.train. Entries without weights are one source together."""
+    validation: list[File]
+    notes: list[str]
+
+    @property
+    def files(self) -> list[File]:
+        return list(dict.fromkeys(file for files in (*self.sources, self.validation) for file in files))
+
+
+def list_files(run: Run) -> Listing:
+    data = run.data
+    notes: list[str] = []
+    sources = [
+        _expand(run, "data.train", source.path, source.text_key or data.text_key, notes, data.max_files)
+        for source in data.train
+    ]
+    if not data.weighted:
+        sources = [_joined(sources)]
+    held_out = data.validation if isinstance(data.validation, list) else []
+    validation = _joined([_expand(run, "data.validation", path, data.text_key, notes) for path in held_out])
+    trained: set[str] = set()
+    for files in sources:
+        if isinstance(data.validation, float) and (twice := trained & {file.path for file in files}):
+            raise UserError(
+                f"data.train: {min(twice)} is in two sources, so one could train on what the other holds out. "
+                "Name it once."
+            )
+        trained.update(file.path for file in files)
+    if both := [file.path for file in validation if file.path in trained]:
+        notes.append(f"Warning: {both[0]} is in both data.train and data.validation, so it is not held out.")
+    return Listing(sources, validation, notes)
+
+
+def _joined(groups: list[list[File]]) -> list[File]:
+    return list(dict.fromkeys(file for files in groups for file in files))
+
+
+def natural(path: str) -> tuple[list[str | int], str]:
+    """A sort key that puts shard 2 before shard 10."""
+    parts = re.split(r"([0-9]+)", path.lower())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
+
+
+def endings(path: str) -> tuple[str, str]:
+    """The ending that tells the content, and the one that tells the compression, if any."""
+    stem, last = os.path.splitext(path.lower())
+    return (os.path.splitext(stem)[1], last) if last in COMPRESSION else (last, "")
+
+
+def stamp(path: str) -> tuple[int, int, int]:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{path} is not a regular file. Data is read more than once, so save it to one.")
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def unreadable(path: str, error: Exception) -> UserError:
+    if isinstance(error, OSError) and error.errno:
+        return UserError(f"{path}: cannot read it ({error.strerror}). Check the file and its permissions.")
+    return UserError(f"{path} is cut off or damaged ({error}). Copy or download it again.")
+
+
+def _expand(
+    run: Run, key: str, pattern: str, text_key: str, notes: list[str], limit: int | None = None
+) -> list[File]:
+    if "://" in pattern:
+        raise UserError(f"{key}: {pattern} is a URL. Download or mount the data, and name its path.")
+    paths = []
+    for path in [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True):
+        if not os.path.isdir(path):
+            paths.append(path)
+        elif "**" not in pattern:
+            paths += _in_folder(path, run.data.format, notes)
+    own = os.path.join(run.run_dir, "")
+    if not pattern.startswith(own):
+        paths = [path for path in paths if not path.startswith(own)]
+    if not paths:
+        raise UserError(f"{key}: {_why_nothing(pattern)}")
+    paths = sorted(set(paths), key=natural)[:limit]
+    files = [File(path, _format(path, run.data.format), text_key, stamp(path)) for path in paths]
+    families = {(file.format in TOKENS, file.format in RECORDS): file for file in reversed(files)}
+    if len(families) > 1:
+        one, other, *_ = families.values()
+        raise UserError(
+            f"{key}: {pattern} holds different kinds of file, such as {one.path} and {other.path}. "
+            "Name one kind with a glob such as *.jsonl, or set data.format."
+        )
+    return files
+
+
+def _in_folder(folder: str, chosen: str, notes: list[str]) -> list[str]:
+    paths = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
+    paths = [path for path in paths if not os.path.isdir(path)]
+    formats = ENDINGS.values() if chosen == "auto" else [chosen]
+    known = [path for path in paths if ENDINGS.get(endings(path)[0]) in formats]
+    if not known:
+        return [] if chosen == "auto" else paths
+    if others := set(paths) - set(known):
+        notes.append(f"{folder}: left out {len(others):,} file(s) with other endings, such as {min(others)}.")
+    return known
+
+
+def _why_nothing(pattern: str) -> str:
+    if os.path.isdir(pattern):
+        return (
+            f"the folder {pattern} has no file ending in {', '.join(ENDINGS)}. "
+            "To read others as plain text, name them with a glob such as *.md."
+        )
+    return f"no file matches {pattern}. Correct it; a path in a run file is relative to that file."
+
+
+def _format(path: str, chosen: str) -> str:
+    ending, compression = endings(path)
+    if chosen == "auto" and ending in NOT_TEXT:
+        raise UserError(
+            f"{path}: {ending} files are not read. Convert it to JSONL, Parquet or .npy, "
+            "or set data.format: text if its characters are what you want to train on."
+        )
+    found = ENDINGS.get(ending, "text") if chosen == "auto" else chosen
+    if compression and found in (*TOKENS, "parquet"):
+        raise UserError(f"{path} is compressed, but {found} files are read in place. Decompress it.")
+    return found
+
+
+def check_whole(file: File, dtype: str) -> None:
+    if file.size % (4 if dtype == "uint32" else 2):
+        raise UserError(
+            f"{file.path} has {file.size:,} bytes, which is not a whole number of {dtype} tokens. "
+            "It is cut off, or data.dtype is wrong; copy it again or correct the type."
+        )
+
+
+def no_tokenizer(file: File) -> UserError:
+    return UserError(
+        f"{file.path} holds text, and the run has no tokenizer. "
+        "Set `tokenizer` to bytes, a hub name, a folder or a tokenizer.json."
+    )

@@ -1,0 +1,95 @@
+"""What a checkpoint records of the data, and what a resume says when that has changed."""
+
+import json
+from typing import Any
+
+from shardline.config.schema import Run
+from shardline.data.cache import digest
+from shardline.data.shards import Shard
+from shardline.data.stream import Stream
+from shardline.errors import UserError
+
+VERSION = 1
+GROUPS = 64  # the files' fingerprints are kept in this many groups: small, and enough to say where to look
+
+
+def content(shards: list[Shard]) -> str:
+    return digest([(shard.kind, shard.fingerprint, shard.held) for shard in shards])
+
+
+def _groups(shards: list[Shard]) -> list[list[Shard]]:
+    size = -(-len(shards) // GROUPS)
+    return [shards[start : start + size] for start in range(0, len(shards), size)]
+
+
+def identity(run: Run, tokenizer: str | None, train: Stream, weights: list[float]) -> dict[str, Any]:
+    data = run.data.model_dump(mode="json")
+    instructions = data["instructions"] or {}
+    causes = ("text_key", "min_chars", "documents", "special_tokens", "max_files", "dtype")
+    return {
+        "version": VERSION,
+        "tokenizer": tokenizer,
+        "settings": {
+            **{f"data.{key}": data[key] for key in ("seq_len", "shuffle", "pad_id", "start_shard")},
+            "the weights in data.train": [round(weight / sum(weights), 12) for weight in weights],
+        },
+        # These matter only through the samples that they give, so they only explain a difference.
+        "causes": {
+            **{f"data.{key}": data[key] for key in causes},
+            **{f"data.instructions.{key}": value for key, value in instructions.items() if key != "pack"},
+            "the fraction in data.validation": data["validation"]
+            if isinstance(data["validation"], float)
+            else None,
+        },
+        "sources": [
+            {
+                "shards": len(source.shards),
+                "samples": source.size,
+                "content": [content(group) for group in _groups(source.shards)],
+            }
+            for source in train.sources
+        ],
+    }
+
+
+def changes(saved: dict[str, Any], now: dict[str, Any], train: Stream, position: int) -> list[str]:
+    if saved["version"] > VERSION:
+        raise UserError("The checkpoint describes its data in a newer format. Upgrade Shardline.")
+    lines = _differences(saved["settings"], now["settings"])
+    if saved["tokenizer"] != now["tokenizer"]:
+        lines.append("tokenizer: it is not the one that the run was trained with")
+    may_grow = now["settings"]["data.shuffle"] == "shard" and len(train.sources) == 1
+    found = [
+        line
+        for old, source in zip(saved["sources"], train.sources, strict=False)
+        for line in _changed_files(old, source.shards, may_grow and position <= old["samples"])
+    ]
+    return lines + (_differences(saved["causes"], now["causes"]) + found if found else [])
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    def show(value: Any) -> str:
+        return "not set" if value is None else json.dumps(value)[:80]
+
+    return [
+        f"{key}: was {show(old[key])}, is now {show(new.get(key))}" for key in old if old[key] != new.get(key)
+    ]
+
+
+def _changed_files(old: dict[str, Any], shards: list[Shard], may_grow: bool) -> list[str]:
+    count = f"data.train: had {old['shards']:,} file(s), now has {len(shards):,}"
+    if len(shards) < old["shards"]:
+        return [count]
+    lines = []
+    for was, group in zip(old["content"], _groups(shards[: old["shards"]]), strict=True):
+        if was != content(group):
+            where = (
+                group[0].path if len(group) == 1 else f"a file between {group[0].path} and {group[-1].path}"
+            )
+            lines.append(f"data.train: the samples from {where} are not the ones that the run started with")
+            break
+    if len(shards) > old["shards"] and (lines or not may_grow):
+        lines.append(
+            f"{count}; files may be added only after the last, under shuffle: shard, in the first epoch"
+        )
+    return lines

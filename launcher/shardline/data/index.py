@@ -1,0 +1,41 @@
+"""The index that `prepare` leaves in the cache for a run's ranks: every shard, checked and split."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from shardline.config.schema import Run
+from shardline.data.cache import cache_folder, digest, read_entry, write_entry
+from shardline.data.shards import Shard
+
+
+class Index(NamedTuple):
+    made_from: str
+    """A digest of the files' stamps, the tokenizer and the vocabulary size."""
+    tokenizer: str | None
+    vocab_size: int
+    scanned: bool
+    """Whether every ready-made token id was checked, and not just a sample."""
+    notes: list[str]
+    sources: list[list[Shard]]
+    validation: list[Shard]
+    """From files of their own. A fraction is in the sources' `held`."""
+
+
+def _path(run: Run) -> Path:
+    # Each run has its own, so that another run's prepare cannot change it while the ranks are starting.
+    data = run.data.model_dump(
+        mode="json", exclude={"shuffle": True, "start_shard": True, "instructions": {"pack"}}
+    )
+    return cache_folder(run) / "indexes" / f"{digest(run.run_dir, run.tokenizer, data)}.json"
+
+
+def write_index(run: Run, index: Index) -> None:
+    write_entry(_path(run), index._asdict())
+
+
+def read_index(run: Run) -> Index | None:
+    if not (stored := read_entry(_path(run))):
+        return None
+    stored["sources"] = [[Shard.from_json(shard) for shard in shards] for shards in stored["sources"]]
+    stored["validation"] = [Shard.from_json(shard) for shard in stored["validation"]]
+    return Index(**stored)

@@ -1,0 +1,129 @@
+"""Builds a run's index from its files, and finds what would otherwise go wrong during training."""
+
+from collections import Counter
+
+from shardline.config.data import Data
+from shardline.config.schema import Run
+from shardline.data.arrays import Array
+from shardline.data.cache import cache_folder
+from shardline.data.encoded import Entry, piece_borders
+from shardline.data.files import TOKENS, File, Listing, no_tokenizer
+from shardline.data.holdout import hold_out
+from shardline.data.index import Index
+from shardline.data.shards import Shard, sample_counts
+from shardline.data.survey import survey_tokens
+from shardline.data.tokenizer import Tokenizer
+from shardline.data.tokenizing import tokenized
+from shardline.errors import UserError
+
+COUNTED = {
+    "skipped": "Skipped {count:,} bad line(s); the first is {first}.",
+    "short": "Left out {count:,} document(s) that are empty or shorter than data.min_chars.",
+    "dropped": "Dropped {count:,} example(s) that have no answer, or none within the length limit.",
+    "cut": "Shortened {count:,} example(s) to fit the length limit.",
+}
+
+
+def build_index(
+    run: Run, listing: Listing, tokenizer: Tokenizer | None, vocab_size: int, made_from: str, scan_all: bool
+) -> Index:
+    data, cache = run.data, cache_folder(run)
+    ready = [file for file in listing.files if file.format in TOKENS]
+    texts = [file for file in listing.files if file.format not in TOKENS]
+    if data.pad_id is not None and data.pad_id >= vocab_size:
+        raise UserError(
+            f"data.pad_id is {data.pad_id}, outside the vocabulary (0 to {vocab_size - 1}). Correct it."
+        )
+    if texts and not tokenizer:
+        raise no_tokenizer(texts[0])
+
+    dtype = data.dtype or ("uint16" if vocab_size <= 1 << 16 else "uint32")
+    arrays, scanned = survey_tokens(cache, ready, dtype, vocab_size, scan_all)
+    shards = {file: _ready_made(file, *found, data.seq_len) for file, found in arrays.items()}
+    entries = tokenized(cache, texts, data, tokenizer) if texts and tokenizer else {}
+    shards |= {file: _from_text(file, entry, data) for file, entry in entries.items()}
+
+    notes = listing.notes + _left_out(entries)
+    if not data.dtype and any(array.offset == 0 for array, _ in arrays.values()):
+        notes.append(
+            f"Raw tokens are read as {dtype}, going by the vocabulary size; data.dtype sets the type."
+        )
+    if not scanned:
+        notes.append("A sample of each file's token ids was checked; `shardline prepare` checks them all.")
+    if ready and tokenizer and data.pad_id is not None and data.pad_id == tokenizer.eos_id:
+        notes.append(
+            "Warning: data.pad_id is the end-of-text id, so ready-made tokens will not teach where texts end."
+        )
+
+    sources = []
+    for files in listing.sources:
+        source = [shards[file] for file in files]
+        _require_samples("data.train", source, data, notes)
+        if isinstance(data.validation, float):
+            plain = {file.path for file in files if file.format == "text"}
+            source, cut = hold_out(source, data.validation, data.seq_len, plain)
+            if not all(sum(sample_counts(source, side, data.seq_len)) for side in ("train", "held")):
+                raise UserError(
+                    f"data.validation: {_named(source)} has too few samples or documents to split off "
+                    f"{data.validation:g} of them. Add data, lower seq_len, or name validation files."
+                )
+            if cut:
+                notes.append(
+                    f"{_named(source)}: too few texts to hold out whole ones, so each gives its end."
+                )
+        sources.append(source)
+    validation = [shards[file] for file in listing.validation]
+    if validation:
+        _require_samples("data.validation", validation, data, notes)
+    return Index(
+        made_from, tokenizer and tokenizer.fingerprint, vocab_size, scanned, notes, sources, validation
+    )
+
+
+def _ready_made(file: File, array: Array, fingerprint: str, seq_len: int) -> Shard:
+    if len(array.shape) == 1:
+        return Shard(file.path, "windows", fingerprint, array.shape[0], array)
+    width = array.shape[1]
+    if width > seq_len + 1:
+        raise UserError(
+            f"{file.path} has rows of {width:,} tokens, of which the model sees all but the last, but "
+            f"data.seq_len is {seq_len:,}. Set it to {width - 1}, or save the tokens as one flat run."
+        )
+    return Shard(file.path, "rows", fingerprint, array.shape[0], array)
+
+
+def _from_text(file: File, entry: Entry, data: Data) -> Shard:
+    tokens, borders = entry.tokens, entry.borders
+    if data.instructions:
+        return Shard(file.path, "examples", entry.fingerprint, borders.shape[0] - 1, tokens, borders)
+    if data.documents == "pack":
+        return Shard(file.path, "packed", entry.fingerprint, tokens.shape[0], tokens, borders)
+    pieces = piece_borders(borders, data.seq_len)
+    return Shard(file.path, "pieces", entry.fingerprint, int(pieces.open()[-1]), tokens, borders, pieces)
+
+
+def _left_out(entries: dict[File, Entry]) -> list[str]:
+    counts: Counter[str] = Counter()
+    for entry in entries.values():
+        counts.update(entry.counts)
+    first = next(
+        (f"{file.path}, {entry.first_skipped}" for file, entry in entries.items() if entry.first_skipped), ""
+    )
+    return [line.format(count=counts[key], first=first) for key, line in COUNTED.items() if counts[key]]
+
+
+def _named(shards: list[Shard]) -> str:
+    return shards[0].path + (f" (with {len(shards) - 1:,} more)" if shards[1:] else "")
+
+
+def _require_samples(key: str, shards: list[Shard], data: Data, notes: list[str]) -> None:
+    counts = sample_counts(shards, "train", data.seq_len)
+    if not sum(counts):
+        problem = "has no samples. Check the file, and the keys that select from it"
+        if shards[0].kind in ("windows", "packed") and any(shard.units for shard in shards):
+            problem = f"has fewer than the {data.seq_len + 1:,} tokens of one sample. Add data, or lower data.seq_len"
+        raise UserError("\n".join([f"{key}: {_named(shards)} {problem}.", *notes]))
+    if unused := [
+        shard for shard, count in zip(shards, counts, strict=True) if not count and shard.kind != "packed"
+    ]:
+        notes.append(f"Warning: {_named(unused)} is too short to give a sample.")

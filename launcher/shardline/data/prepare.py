@@ -1,0 +1,90 @@
+"""Gets a run's data ready for its ranks. Only `check_data` is light; the rest import what they need."""
+
+import os
+from typing import TYPE_CHECKING
+
+from shardline.config.schema import Run
+from shardline.data.files import RECORDS, TOKENS, Listing, check_whole, list_files, no_tokenizer
+from shardline.errors import UserError
+
+if TYPE_CHECKING:
+    from shardline.data.index import Index
+
+
+def check_data(run: Run) -> None:
+    """Finds what the files' names and sizes give away."""
+    _checked_files(run)
+
+
+def is_prepared(run: Run) -> bool:
+    from shardline import hub
+    from shardline.data.index import read_index
+
+    index = read_index(run)
+    return bool(index and hub.is_fetched(run) and _is_current(index, _made_from(run, list_files(run))))
+
+
+def prepare(run: Run, scan_all: bool = False, download: bool = True) -> None:
+    """Downloads, tokenizes and checks whatever has not been yet. Several processes may call it at once.
+
+    Ready-made token ids are all checked if there are few, or with `scan_all`. Without `download`, only the
+    tokenizer and the config are fetched, and nothing is pinned.
+    """
+    listing = _checked_files(run)
+
+    from shardline import hub
+    from shardline.data.index import read_index, write_index
+    from shardline.data.progress import say
+    from shardline.data.tokenizer import load_tokenizer
+
+    if download:
+        hub.fetch(run)
+    index, made_from = read_index(run), _made_from(run, listing)
+    if not (index and _is_current(index, made_from) and (index.scanned or not scan_all)):
+        from shardline.data.indexing import build_index
+
+        index = build_index(run, listing, load_tokenizer(run), hub.vocab_size(run), made_from, scan_all)
+        write_index(run, index)
+    for note in index.notes:
+        say(note)
+
+
+def _checked_files(run: Run) -> Listing:
+    data, listing = run.data, list_files(run)
+    files = listing.files
+    for file in files:
+        if data.instructions and file.format not in RECORDS:
+            raise UserError(f"{file.path}: data.instructions needs JSON, JSONL or Parquet. Name such files.")
+        if file.format == "bin":
+            check_whole(file, data.dtype or "uint16")
+        if file.format not in TOKENS and not (run.tokenizer or run.model.pretrained):
+            raise no_tokenizer(file)
+    if all(file.format in TOKENS for file in files) and (data.documents == "split" or data.min_chars > 1):
+        raise UserError(
+            "data.documents and data.min_chars apply to text, and these files hold tokens. Remove them."
+        )
+    if data.start_shard > len(listing.sources[0]):
+        raise UserError(
+            f"data.start_shard is {data.start_shard}, but data.train has {len(listing.sources[0])} file(s). Lower it."
+        )
+    return listing
+
+
+def _made_from(run: Run, listing: Listing) -> str:
+    from shardline import hub
+    from shardline.data.cache import digest
+    from shardline.data.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(run)
+    stamps = [[(file.path, file.stamp) for file in files] for files in (*listing.sources, listing.validation)]
+    return digest(
+        stamps, listing.notes, tokenizer and (tokenizer.fingerprint, tokenizer.template), hub.vocab_size(run)
+    )
+
+
+def _is_current(index: "Index", made_from: str) -> bool:
+    shards = (shard for shards in (*index.sources, index.validation) for shard in shards)
+    cached = (array for shard in shards for array in (shard.borders, shard.pieces) if array)
+    return index.made_from == made_from and all(
+        os.path.exists(array.path) and os.path.getsize(array.path) == array.file_size for array in cached
+    )

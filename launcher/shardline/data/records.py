@@ -1,0 +1,231 @@
+"""Reads JSONL, JSON, Parquet and plain text as streams, keeping track of the line."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from shardline.data.files import File, endings, unreadable
+from shardline.errors import UserError
+
+MAX_RECORD = 1 << 28  # characters
+CHUNK = 1 << 16
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+SPACE = re.compile(r"[ \t\n]*")
+
+
+class Malformed(Exception):
+    """What is wrong with one record."""
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def describe(value: Any) -> str:
+    shown = json.dumps(value, default=repr)
+    return shown if len(shown) <= 60 else shown[:57] + "..."
+
+
+class Reader:
+    """One pass over one file. It counts what was left out."""
+
+    def __init__(self, file: File, skip_bad_lines: bool) -> None:
+        self.file = file
+        self.counts: Counter[str] = Counter()
+        self.first_skipped = ""
+        self.done = 0
+        """How many of the file's bytes have been read."""
+        self._skip = skip_bad_lines
+
+    def bad(self, line: int, problem: str) -> None:
+        place = f"{'row' if self.file.format == 'parquet' else 'line'} {line}: {problem}"
+        if not self._skip:
+            raise UserError(f"{self.file.path}, {place}. To skip such lines, set data.skip_bad_lines: true.")
+        self.counts["skipped"] += 1
+        self.first_skipped = self.first_skipped or place
+
+    def text(self) -> Iterator[str]:
+        """A plain text, in chunks."""
+        line = 1
+        with self._opened() as (stream, raw):
+            while chunk := stream.read(CHUNK) + stream.readline(CHUNK * 16):
+                self.done = raw.tell()
+                if "\0" in chunk or not is_unicode(chunk):
+                    for number, one in enumerate(io.StringIO(chunk), line):
+                        if NOT_TEXT.search(one):
+                            self.bad(number, NOT_UTF8)
+                        else:
+                            yield one
+                else:
+                    yield chunk
+                line += chunk.count("\n")
+
+    def records(self, columns: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each record with its line. Of a Parquet file, only `columns` are read."""
+        for line, record in self._rows(columns) if self.file.format == "parquet" else self._json():
+            if isinstance(record, dict):
+                yield line, record
+            else:
+                self.bad(
+                    line, f'found {describe(record)}, where an object such as {{"{columns[0]}": ...}} belongs'
+                )
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[IO[str], IO[bytes]]]:
+        try:
+            with open(self.file.path, "rb") as raw:
+                plain = _decompressed(raw, endings(self.file.path)[1])
+                # Bad bytes become surrogates, so that the error can name their line.
+                with io.TextIOWrapper(plain, encoding="utf-8-sig", errors="surrogateescape") as stream:
+                    yield stream, raw
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise unreadable(self.file.path, error) from None
+
+    def _json(self) -> Iterator[tuple[int, Any]]:
+        with self._opened() as (stream, _):
+            start = stream.read(CHUNK).lstrip()
+        if "\0" in start[:4]:
+            raise UserError(f"{self.file.path}, line 1: {NOT_UTF8}.")
+        # The two endings are used for each other, so go by how the content begins.
+        first = start.partition("\n")[0].rstrip()
+        if self.file.format == "jsonl":
+            by_line = first != "{" and not re.match(r"\[\s*\{", start)
+        else:
+            by_line = first.startswith("{") and first.endswith("}")
+        with self._opened() as (stream, raw):
+            for count, item in enumerate(self._lines(stream) if by_line else _Values(self.file.path, stream)):
+                if count % 16 == 0:
+                    self.done = raw.tell()
+                yield item
+
+    def _lines(self, stream: IO[str]) -> Iterator[tuple[int, Any]]:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD), ""), 1):
+            if len(line) == MAX_RECORD:
+                raise _too_long(self.file.path, number)
+            # Files that were joined with `cat` have a BOM in the middle.
+            if (line := line.removeprefix("\ufeff")).isspace() or not line:
+                continue
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                self.bad(number, _not_json(error))
+
+    def _rows(self, columns: list[str]) -> Iterator[tuple[int, Any]]:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            with pyarrow.parquet.ParquetFile(self.file.path, buffer_size=1 << 20, pre_buffer=False) as table:
+                names = table.schema_arrow.names
+                if not (present := [name for name in names if name in columns]):
+                    raise UserError(
+                        f"{self.file.path} has no column {columns[0]!r}, only {', '.join(names[:20])}. "
+                        "Set data.text_key, or for prompts and answers data.instructions and its fields."
+                    )
+                row = 0
+                for batch in table.iter_batches(256, columns=present, use_threads=False):
+                    yield from enumerate(batch.to_pylist(), row + 1)
+                    row += len(batch)
+                    self.done = self.file.size * row // table.metadata.num_rows
+        except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+            raise unreadable(self.file.path, error) from None
+
+
+def _decompressed(raw: IO[bytes], ending: str) -> Any:
+    if ending in (".zst", ".zstd", ".lz4"):
+        import pyarrow  # unlike zstandard's reader, it notices a cut-off file
+
+        return pyarrow.CompressedInputStream(raw, "lz4" if ending == ".lz4" else "zstd")
+    readers: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
+    return readers[ending].open(raw) if ending else raw
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not valid JSON ({error.msg.removesuffix(' at')} at character {error.colno})"
+    return "this JSON is nested too deeply, or holds a number of thousands of digits"
+
+
+def _too_long(path: str, line: int) -> UserError:
+    return UserError(f"{path}, line {line}: this record is over {MAX_RECORD:,} characters long. Split it.")
+
+
+class _Values:
+    """The items of a JSON array, or JSON values one after another, without holding the whole file."""
+
+    def __init__(self, path: str, stream: IO[str]) -> None:
+        self._path, self._stream = path, stream
+        self._text, self._at, self._line = "", 0, 1
+        self._decode = json.JSONDecoder().raw_decode
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+                continue
+            while not self._take("]"):
+                yield self._value()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._error(
+                        self._line, "expected a comma or ]" if self._peek() else "the file is cut off"
+                    )
+
+    def _more(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) >= MAX_RECORD:
+            raise _too_long(self._path, self._line)
+        more = self._stream.read(max(CHUNK, len(rest)))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _peek(self) -> str:
+        while True:
+            if space := SPACE.match(self._text, self._at):
+                self._move(space.end())
+            if self._at < len(self._text) or not self._more():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, sign: str) -> bool:
+        found = self._peek() == sign
+        self._at += found
+        return found
+
+    def _value(self) -> tuple[int, Any]:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                line = self._line + self._text.count("\n", self._at, error.pos)
+                at_edge = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if not (at_edge and self._more()):
+                    raise self._error(
+                        line, f"this is not valid JSON ({error.msg.removesuffix(' at')})"
+                    ) from None
+            except (ValueError, RecursionError) as error:
+                raise self._error(self._line, _not_json(error)) from None
+        line = self._line
+        self._move(end)
+        return line, value
+
+    def _error(self, line: int, problem: str) -> UserError:
+        return UserError(
+            f"{self._path}, line {line}: {problem}. Correct the file; only JSONL can skip past this."
+        )

@@ -1,0 +1,171 @@
+"""Hub repositories as local folders, at the commit that the run has pinned."""
+
+import functools
+import json
+import os
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, Literal
+
+from shardline.config.schema import Run
+from shardline.data.cache import publish
+from shardline.errors import UserError
+
+Part = Literal["config", "tokenizer", "weights"]
+VERSION = 1
+VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json")
+PATTERNS: dict[Part, tuple[str, ...]] = {
+    "config": ("config.json", "generation_config.json"),
+    "tokenizer": (
+        *VOCABULARIES,
+        "config.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "merges.txt",
+        "chat_template.*",
+    ),
+    "weights": ("model*.safetensors", "model.safetensors.index.json"),
+}
+OLD_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+
+
+def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if p.is_file() and any(fnmatch(p.name, x) for x in patterns))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return matching(folder, PATTERNS["weights"]) or matching(folder, OLD_WEIGHTS)
+
+
+def locate(run: Run, key: str, name: str, part: Part) -> Path:
+    """The folder (or the user's file) that holds `part` of `name`. It writes nothing into the run folder.
+
+    Before the run is prepared, a config or tokenizer is downloaded on the spot. Weights never are.
+    """
+    if os.path.isabs(name):
+        if not os.path.exists(name):
+            raise UserError(f"{key}: {name} does not exist. Name a file, a folder or a hub repository.")
+        return Path(name)
+    pin = _read_pins(run).get(_pin_name(run, name), {})
+    if folder := _cached(name, pin, part):
+        return folder
+    if part == "weights":
+        raise UserError(
+            f"{key}: the weights of {name} are not on this machine. Run `shardline prepare` where the hub "
+            "can be reached, with HF_HOME set to a folder that every node sees."
+        )
+    return _download(key, name, pin.get("commit") or _revision(run, name), part)
+
+
+def is_pinned(run: Run, name: str, part: Part) -> bool:
+    return _cached(name, _read_pins(run).get(_pin_name(run, name), {}), part) is not None
+
+
+def pin(run: Run, key: str, name: str, part: Part) -> None:
+    """Downloads `part`, and records the commit and its files, so that later starts need no network."""
+    if is_pinned(run, name, part):
+        return
+    known = _read_pins(run).get(_pin_name(run, name), {})
+    _download.cache_clear()
+    folder = _download(key, name, known.get("commit") or _revision(run, name), part)
+    files = weight_files(folder) if part == "weights" else matching(folder, PATTERNS[part])
+    pins = _read_pins(run)
+    pins[_pin_name(run, name)] = {**known, "commit": folder.name, part: [file.name for file in files]}
+    with publish(Path(run.run_dir, "pins.json")) as file:
+        file.write(json.dumps({"version": VERSION, "pins": pins}, indent=2).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _revision(run: Run, name: str) -> str:
+    return (run.model.revision if name in (run.model.pretrained, run.model.config) else None) or "main"
+
+
+def _pin_name(run: Run, name: str) -> str:
+    return f"{name}@{_revision(run, name)}"
+
+
+def _read_pins(run: Run) -> dict[str, dict[str, Any]]:
+    path = Path(run.run_dir, "pins.json")
+    if not path.exists():
+        return {}
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        if stored["version"] > VERSION:
+            raise UserError(
+                f"{path} has version {stored['version']}, from a newer Shardline. Upgrade this one."
+            )
+        return {name: dict(pin, commit=pin["commit"]) for name, pin in stored["pins"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged. Remove it to pin the hub's current commits.") from None
+
+
+def _cached(name: str, pin: dict[str, Any], part: Part) -> Path | None:
+    if part not in pin:
+        return None
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"), "snapshots", pin["commit"])
+    return folder if folder.is_dir() and all((folder / file).exists() for file in pin[part]) else None
+
+
+@functools.cache
+def _download(key: str, name: str, revision: str, part: Part) -> Path:
+    folder = _snapshot(key, name, revision, PATTERNS[part])
+    if part == "weights":
+        if not weight_files(folder):
+            _snapshot(key, name, folder.name, OLD_WEIGHTS)
+        check_weights(key, name, folder)
+    return folder
+
+
+def check_weights(key: str, name: str, folder: Path) -> None:
+    """Without a network the hub client hands back whatever it has, so an interrupted download shows here."""
+    files = weight_files(folder)
+    wanted: set[str] = set()
+    for index in (file for file in files if file.suffix == ".json"):
+        try:
+            wanted.update(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values())
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{index} is not an index of weights. Copy or download it again.") from None
+    missing = sorted(file for file in wanted if not (folder / file).exists())
+    if missing or not files:
+        raise UserError(
+            f"{key}: {name} has no {missing[0] if missing else 'model.safetensors'} (looked in {folder}). "
+            "Finish its download with `shardline prepare`, or use model.config for random initial weights."
+        )
+
+
+def _snapshot(key: str, name: str, revision: str, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    enable_progress_bars() if os.isatty(2) else disable_progress_bars()
+    try:
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+        )
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on its hub page, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r}. Correct model.revision"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = (
+            "is neither a local path nor a hub repository. Correct the name, or set HF_TOKEN if it is private"
+        )
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status == 429 or status >= 500:
+            raise  # worth a retry
+        problem = f"is no local path, and the hub refuses it (HTTP {status}). Check the name and HF_TOKEN"
+    except OSError as error:
+        problem = (
+            f"is no local path, and cannot be downloaded ({str(error).partition(chr(10))[0]}). Check the name, or "
+            "run `shardline prepare` where the hub can be reached, with HF_HOME set to a folder that every node sees"
+        )
+    else:
+        if folder.is_dir():
+            return folder
+        problem = f"has none of the files {', '.join(patterns)}. Name a transformers model"
+    raise UserError(f"{key}: {name} {problem}.")
