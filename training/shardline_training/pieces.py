@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+WEIGHTS = "model/"
+"""What the names of the model's own tensors begin with, as against those of the optimizer."""
+
 
 @dataclass(frozen=True)
 class Piece:

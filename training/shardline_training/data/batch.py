@@ -1,6 +1,7 @@
 """What one forward pass takes."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,5 +18,11 @@ class MicroBatch:
     """Only when examples are packed, into a single row: each token's position in its example."""
     borders: torch.Tensor | None = None
     """With `positions`: int32 offsets of the examples in the row, from 0 to its length."""
-    longest: int = 0
-    """With `positions`: the length of the longest example."""
+    lengths: tuple[int, ...] = ()
+    """With `positions`: the length of each example, known without asking the device."""
+    scored: torch.Tensor | None = None
+    """Where the targets are in the flattened batch, so that the head can pass over the rest. None: all."""
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+        changed: dict = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **changed)

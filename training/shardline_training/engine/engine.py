@@ -19,9 +19,7 @@ from shardline_training.engine.settings import BUCKET, deepspeed_config
 from shardline_training.optim.build import build_rule
 from shardline_training.optim.loss_scale import LossScale
 from shardline_training.optim.partition import Partition
-from shardline_training.pieces import Piece
-
-WEIGHTS = "model/"
+from shardline_training.pieces import WEIGHTS, Piece
 
 Observer = Callable[[list[Partition], float], None]
 """Sees the reduced gradients before an update, and the loss scale that they still carry."""
@@ -91,6 +89,9 @@ class Engine:
     def score(self, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """The summed loss, and the number of right guesses."""
         return self.deepspeed(batch, score=True)
+
+    def generate(self, ids: list[int], new_tokens: int, eos_id: int | None) -> list[int]:
+        return self.learner.generate(ids, new_tokens, eos_id, through=self.deepspeed)
 
     def step(self, lr: float, observer: Observer | None = None) -> Update:
         """Reduces, clips and applies the gradients. All ranks skip the update if one is not finite."""

@@ -1,0 +1,55 @@
+"""The command line: which commands there are, and how their errors are shown."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Annotated
+
+import typer
+
+from shardline import __version__
+from shardline.errors import Exit, UserError
+
+COMMANDS = {
+    "Before a run": ("init", "plan", "prepare", "preview", "doctor", "schema"),
+    "Run": ("train", "submit", "status", "logs", "stop"),
+    "Results": ("report", "verify", "export"),
+}
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shardline {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def shardline(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train a language model from one YAML run file. Kill the job whenever you like: the same command goes
+    on from where it was, on any number of GPUs.
+
+    \b
+    To begin:
+      shardline init                 writes run.yaml
+      shardline train run.yaml       trains it here; run it again to resume
+    """
+
+
+for names in COMMANDS.values():
+    for name in names:
+        if importlib.util.find_spec(f"shardline.cli.{name}"):
+            app.command()(getattr(importlib.import_module(f"shardline.cli.{name}"), name))
+
+
+def run_app() -> None:
+    try:
+        app(prog_name="shardline")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(Exit.HOPELESS)

@@ -1,0 +1,45 @@
+"""The quick checks of what a run file names, which need no torch and no network."""
+
+import ast
+import os
+from pathlib import Path
+
+from shardline.config.schema import Run
+from shardline.errors import UserError
+
+
+def check_run(run: Run) -> None:
+    from shardline.data.prepare import check_data
+
+    model = run.model
+    named = {"model.pretrained": model.pretrained, "model.config": model.config, "tokenizer": run.tokenizer}
+    paths = [(key, path) for key, path in named.items() if isinstance(path, str) and os.path.isabs(path)]
+    paths += [("model.code", path) for path in model.code]
+    paths += [("model.factory", model.factory.rpartition(":")[0])] if model.factory else []
+    for key, path in paths:
+        _require(key, path)
+    # Initial weights may be deleted once there is a checkpoint, unless they are a LoRA run's base.
+    if model.weights and (model.lora or not any(Path(run.run_dir, "checkpoints").glob("step-*"))):
+        _require("model.weights", model.weights)
+    if model.factory:
+        _check_syntax(model.factory.rpartition(":")[0])
+    mirror = run.checkpoint.mirror
+    if mirror and Path(run.run_dir).resolve() == Path(mirror.removeprefix("file://")).resolve():
+        raise UserError("checkpoint.mirror is the run folder itself. Name another folder.")
+    check_data(run)
+
+
+def _require(key: str, path: str) -> None:
+    if not os.path.exists(path):
+        raise UserError(
+            f"{key}: {path} does not exist. Paths are relative to the run file, and in overrides to the working folder."
+        )
+
+
+def _check_syntax(file: str) -> None:
+    try:
+        ast.parse(Path(file).read_bytes(), file)
+    except SyntaxError as error:
+        raise UserError(f"{file}:{error.lineno}: {error.msg}. Correct the model's code.") from None
+    except OSError as error:
+        raise UserError(f"model.factory: cannot read {file}: {error.strerror}.") from None

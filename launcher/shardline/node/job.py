@@ -1,0 +1,52 @@
+"""Which job this node belongs to, as a back end tells it through the environment."""
+
+import os
+import socket
+import uuid
+from dataclasses import dataclass
+from typing import Self
+
+from shardline.config.schema import Run
+from shardline.errors import UserError
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    """SHARDLINE_JOB, such as slurm:1234. Later attempts of the same job may take its run folder over."""
+    generation: int
+    """SHARDLINE_GENERATION. It grows with each requeue or upgrade; nodes join only their own generation."""
+    node: int
+    """SHARDLINE_NODE, from 0. Node 0 leads."""
+    host: str
+    """SHARDLINE_HOST, the name under which this node is reported."""
+    address: str
+    """SHARDLINE_ADDRESS, at which the other nodes reach node 0."""
+    rejoins: bool
+    """SHARDLINE_REJOIN=1: the scheduler replaces single nodes, so the others wait for the new one."""
+
+    @classmethod
+    def from_environment(cls, run: Run) -> Self:
+        get, nodes = os.environ.get, run.resources.nodes
+        slurm = get("SLURM_JOB_ID")
+        identity = get("SHARDLINE_JOB") or (slurm and f"slurm:{slurm}")
+        node = get("SHARDLINE_NODE") or (get("SLURM_NODEID") if nodes > 1 else "0")
+        if nodes > 1 and not (identity and node):
+            raise UserError(
+                f"resources.nodes is {nodes}, but this is one machine. Use `shardline submit`, or add "
+                "resources.nodes=1, or on each node set SHARDLINE_JOB (the same) and SHARDLINE_NODE (from 0)."
+            )
+        generation = get("SHARDLINE_GENERATION") or get("SLURM_RESTART_COUNT") or "0"
+        if not (node and node.isdigit() and int(node) < nodes and generation.isdigit()):
+            raise UserError(
+                f"This is node {node} of generation {generation}, but both must be numbers, and the node "
+                f"below resources.nodes ({nodes}). Correct SHARDLINE_NODE or resources.nodes."
+            )
+        return cls(
+            id=identity or f"local:{uuid.uuid4().hex[:8]}",
+            generation=int(generation),
+            node=int(node),
+            host=get("SHARDLINE_HOST") or get("SLURMD_NODENAME") or socket.gethostname(),
+            address=get("SHARDLINE_ADDRESS") or (socket.gethostname() if nodes > 1 else "127.0.0.1"),
+            rejoins=get("SHARDLINE_REJOIN") == "1",
+        )

@@ -1,0 +1,48 @@
+"""From how an attempt ended to what happens next: restart in place, or exit with which code."""
+
+from dataclasses import replace
+
+from shardline.errors import Exit
+from shardline.run.attempts import FAILURES, STOPS, Attempt, Ending, all_attempts
+from shardline.run.checkpoints import saved_steps
+
+CODES = {
+    "finished": Exit.FINISHED,
+    "refused": Exit.HOPELESS,
+    "unsaved": Exit.CRASHED,
+    "superseded": Exit.CRASHED,
+} | dict.fromkeys(STOPS, Exit.STOPPED)
+
+
+def root_cause(endings: list[Ending]) -> Ending:
+    """When one rank ends, the others lose their connections. The first ending of its own is the cause."""
+    return min(endings, key=lambda ending: (ending.collateral, ending.reason == "finished", ending.time))
+
+
+def failures_in_a_row(attempt: Attempt) -> int:
+    """Counts `attempt` and those failures of its job just before it that began from today's newest checkpoint."""
+    newest = max(saved_steps(attempt.folder), default=None)
+    holder, count = attempt.holder(), 0
+    for earlier in reversed(all_attempts(attempt.folder)):
+        beat, ending, other = earlier.beat(), earlier.ending(), earlier.holder()
+        if (
+            not holder
+            or not other
+            or other.job != holder.job
+            or (beat and beat.facts.get("resumed_from", newest) != newest)
+        ):
+            break
+        count += earlier == attempt or bool(ending and ending.reason in FAILURES)
+    return count
+
+
+def decide(ending: Ending, failures: int, max_failures: int) -> Ending:
+    """Sets the exit code, or leaves it None for a restart."""
+    if ending.reason in FAILURES and failures >= max_failures and ending.reason != "unsaved":
+        detail = f"{ending.detail}\nThat is failure {failures} in a row with no new checkpoint, so the run gives up."
+        return replace(ending, detail=detail, exit_code=Exit.HOPELESS)
+    return replace(ending, exit_code=CODES.get(ending.reason))
+
+
+def back_off(failures: int) -> float:
+    return min(2.0 ** (failures - 1), 60.0) if failures else 0.0

@@ -1,0 +1,192 @@
+"""The record of each attempt: who held the run folder, what its nodes last said, and how it ended.
+
+The attempt with the highest number holds the folder. All that it commits is renamed out of its `work`
+folder, which the next attempt takes away, so an old attempt that wakes up can commit nothing.
+"""
+
+import os
+import shutil
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import psutil
+
+from shardline.run.files import read_json, write_json
+from shardline.run.folder import RunFolder
+from shardline.run.lines import Appender, encode
+
+Reason = Literal[
+    "finished",
+    "signal",
+    "stop_request",
+    "max_time",
+    "refused",
+    "crashed",
+    "hung",
+    "node_lost",
+    "out_of_memory",
+    "diverged",
+    "unsaved",
+    "superseded",
+]
+STOPS = ("signal", "stop_request", "max_time")
+FAILURES = ("crashed", "hung", "node_lost", "unsaved")
+
+T = TypeVar("T")
+
+
+def from_record(kind: type[T], record: dict[str, Any]) -> T:
+    """Builds a dataclass, passing over keys that a later release has added."""
+    known = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{key: value for key, value in record.items() if key in known})
+
+
+@dataclass(frozen=True)
+class Holder:
+    job: str
+    """Such as slurm:1234. It is the same for all attempts of one job."""
+    generation: int
+    host: str
+    pid: int
+    pid_space: str
+    """Equal for two processes exactly if they can see each other's pids."""
+    started: float
+    lease: float
+    nodes: int
+    per_node: int
+    address: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"job {self.job} (process {self.pid} on {self.host})"
+
+    def known_dead(self) -> bool:
+        if self.pid_space != pid_space():
+            return False
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+
+def pid_space() -> str:
+    if psutil.LINUX:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return f"{os.uname().nodename} {psutil.boot_time():.0f}"
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Reason
+    detail: str = ""
+    host: str = ""
+    """Where the cause lay."""
+    collateral: bool = False
+    """A rank only lost touch with another, so the cause is elsewhere."""
+    time: float = field(default_factory=time.time)
+    exit_code: int | None = None
+    """Set by node 0 when the job ends with this attempt; None when it restarts in place."""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """What a node's agent last wrote."""
+
+    seen: float
+    host: str
+    state: Literal["waiting", "running", "stopping"]
+    facts: dict[str, Any]
+    """From the node's first rank: step, total_steps, loss, seconds `spent` by phase, and more."""
+    ending: Ending | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: RunFolder
+    number: int
+
+    @property
+    def path(self) -> Path:
+        return self.folder.attempts / f"{self.number:06d}"
+
+    @property
+    def work(self) -> Path:
+        return self.path / "work"
+
+    @property
+    def run_file(self) -> Path:
+        return self.path / "run.yaml"
+
+    @property
+    def start_file(self) -> Path:
+        """Tells the ranks which checkpoint to begin from, once node 0 has verified one."""
+        return self.path / "start.json"
+
+    def beat_file(self, node: int) -> Path:
+        return self.path / f"node-{node}.json"
+
+    def holder(self) -> Holder | None:
+        record = read_json(self.path / "holder.json")
+        return record and from_record(Holder, record)
+
+    def ending(self) -> Ending | None:
+        record = read_json(self.path / "end.json")
+        return record and from_record(Ending, record)
+
+    def beat(self, node: int = 0) -> Beat | None:
+        record = read_json(self.beat_file(node))
+        if not record:
+            return None
+        ending = record["ending"] and from_record(Ending, record["ending"])
+        # The time of the file, not one inside it: on a full disk a node can still touch it.
+        seen = self.beat_file(node).stat().st_mtime
+        return Beat(seen, record["host"], record["state"], record["facts"], ending)
+
+    def alive(self) -> bool:
+        """A guess at a glance, which trusts the clocks. `claim` does not."""
+        holder, beat = self.holder(), self.beat()
+        if not holder or self.ending() or holder.known_dead():
+            return False
+        return time.time() - (beat.seen if beat else holder.started) < holder.lease
+
+    def fenced(self) -> bool:
+        return not self.work.exists()
+
+    def record(self, event: str, **details: Any) -> None:
+        """Adds a line to events.jsonl."""
+        if self.fenced():
+            return
+        with suppress(OSError):
+            events = Appender(self.folder.events)
+            events.append(encode({"time": time.time(), "attempt": self.number, "event": event} | details))
+            events.close()
+
+    def end(self, ending: Ending) -> None:
+        self.record(
+            "end", reason=ending.reason, detail=ending.detail, host=ending.host, exit_code=ending.exit_code
+        )
+        self.fence()
+        with suppress(OSError):
+            write_json(self.path / "end.json", asdict(ending))
+
+    def fence(self) -> None:
+        with suppress(FileNotFoundError):
+            self.work.rename(self.path / "debris")
+        shutil.rmtree(self.path / "debris", ignore_errors=True)
+
+    def remove(self, path: Path) -> None:
+        """Deletes a folder of the run all at once, unless this attempt has been fenced off."""
+        shutil.rmtree(path.rename(self.work / uuid.uuid4().hex), ignore_errors=True)
+
+
+def all_attempts(folder: RunFolder) -> list[Attempt]:
+    names = os.listdir(folder.attempts) if folder.attempts.is_dir() else []
+    return [Attempt(folder, number) for number in sorted(int(name) for name in names if name.isdigit())]
+
+
+def last_attempt(folder: RunFolder) -> Attempt | None:
+    return next(reversed(all_attempts(folder)), None)

@@ -1,0 +1,75 @@
+"""What a resume may change: some things freely, some on the record, and some not at all."""
+
+from typing import Any
+
+from shardline.config.schema import Run
+from shardline.data.corpus import Corpus
+from shardline.errors import UserError
+from shardline.hub import base_fingerprint
+from shardline.run.course import Course
+from shardline.run.manifest import Manifest
+
+RECORDED = ("optimizer.", "schedule.", "train.steps", "train.epochs", "train.tokens", "train.precision")
+MAX_SHOWN = 12
+
+
+def identity(run: Run, corpus: Corpus) -> dict[str, Any]:
+    """All that decides a run and is known without building its model."""
+    return {
+        "fixed": {
+            "seed": run.seed,
+            "train.batch": run.train.batch,
+            "data.seq_len": run.data.seq_len,
+            "optimizer.name": run.optimizer.name,
+            "the LoRA base's weights": base_fingerprint(run) if run.model.lora else None,
+        },
+        "data": corpus.identity,
+        "epoch_size": corpus.train.size,
+        "validation": [corpus.validation_identity, run.eval.samples],
+    }
+
+
+def flattened(tree: Any, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(tree, dict):
+        return {prefix: tree}
+    dot = f"{prefix}." if prefix else ""
+    return {key: value for name, inner in tree.items() for key, value in flattened(inner, dot + name).items()}
+
+
+def differences(old: Any, new: Any) -> dict[str, list[Any]]:
+    before, after = flattened(old), flattened(new)
+    pairs = {key: [before.get(key), after.get(key)] for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def as_lines(changed: dict[str, list[Any]]) -> list[str]:
+    shown = {key: ["(none)" if value is None else value for value in pair] for key, pair in changed.items()}
+    return [f"{key}: {old} -> {new}" for key, (old, new) in shown.items()]
+
+
+def refuse(run: Run, step: int, lines: list[str]) -> None:
+    if not lines:
+        return
+    if len(lines) > MAX_SHOWN:
+        lines = [*lines[:MAX_SHOWN], f"... and {len(lines) - MAX_SHOWN} more"]
+    raise UserError(
+        f"{run.run_dir} holds a run at step {step}, and a resume cannot change this:\n  "
+        + "\n  ".join(lines)
+        + "\nUndo the change, or start a new run in another run_dir; `shardline export` gives it the old weights."
+    )
+
+
+def check_resumable(saved: Manifest, run: Run, corpus: Corpus) -> None:
+    lines = as_lines(differences(saved.identity["fixed"], identity(run, corpus)["fixed"]))
+    refuse(run, saved.step, lines + corpus.changes(saved.identity["data"], saved.progress.position))
+    total = Course(run, corpus.train.size).total_steps(saved.progress)
+    if total < saved.step:
+        raise UserError(
+            f"{run.run_dir} is already at step {saved.step}, past the {total} steps that the run file asks for. "
+            "Make the run longer, or choose another run_dir."
+        )
+
+
+def recorded_changes(saved: Manifest, run: Run) -> dict[str, list[Any]]:
+    changed = differences(saved.run, run.model_dump(mode="json"))
+    return {key: pair for key, pair in changed.items() if key.startswith(RECORDED)}

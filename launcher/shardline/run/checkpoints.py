@@ -1,0 +1,85 @@
+"""The checkpoints of a run folder: finding them, committing one, and which ones to keep."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from shardline.config.schema import Run
+from shardline.run.attempts import Attempt
+from shardline.run.course import Progress
+from shardline.run.files import read_json, replace_file, sync
+from shardline.run.folder import RunFolder, step_name
+from shardline.run.manifest import NAME, Damaged, Manifest, read_manifest
+
+PIN = "pin.json"
+"""In the work folder: the step that is being copied to the mirror, and so must stay."""
+
+
+def steps_in(names: Iterable[str]) -> list[int]:
+    return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"step-(\d{8,})", name)))
+
+
+def saved_steps(folder: RunFolder) -> list[int]:
+    return steps_in(os.listdir(folder.checkpoints)) if folder.checkpoints.is_dir() else []
+
+
+def checkpoint_path(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints / step_name(step)
+
+
+def newest_manifest(folder: RunFolder) -> Manifest | None:
+    """The newest manifest that can be read. The files that it lists are not checked."""
+    for step in reversed(saved_steps(folder)):
+        with suppress(Damaged):
+            return read_manifest(checkpoint_path(folder, step))
+    return None
+
+
+def commit(attempt: Attempt, draft: Path, manifest: Manifest) -> None:
+    """Turns a folder of verified files in the work folder into a checkpoint."""
+    replace_file(draft / NAME, manifest.encode())
+    read_manifest(draft)
+    sync(draft)
+    draft.rename(checkpoint_path(attempt.folder, manifest.step))
+    sync(attempt.folder.checkpoints)
+
+
+def set_aside(attempt: Attempt, step: int) -> Path:
+    attempt.folder.damaged.mkdir(exist_ok=True)
+    aside = attempt.folder.damaged / f"{step_name(step)}-attempt-{attempt.number}"
+    return checkpoint_path(attempt.folder, step).rename(aside)
+
+
+def last_healthy_step(progress: Progress, patience: int) -> int:
+    """The harm may be done some steps before the loss shows it, so a step must be followed by good ones."""
+    return progress.step - progress.suspect_steps - patience
+
+
+def steps_to_keep(steps: list[int], progress: Progress, run: Run) -> set[int]:
+    """The newest, the best and, for a rollback, today's target and the one that will follow it."""
+    keep = set(steps[-run.checkpoint.keep :]) | {step for step in steps if step == progress.best_step}
+    if run.guard.rollback:
+        healthy = last_healthy_step(progress, run.guard.patience)
+        older, younger = (
+            [step for step in steps if step <= healthy],
+            [step for step in steps if step > healthy],
+        )
+        keep |= {*older[-1:], *younger[: 1 if older else 2]}
+    return keep
+
+
+def prune(attempt: Attempt, progress: Progress, run: Run) -> None:
+    """Deletes what retention does not keep. Call it only once a new checkpoint is verified."""
+    folder = attempt.folder
+    steps = saved_steps(folder)
+    for step in set(steps) - steps_to_keep(steps, progress, run) - {read_json(attempt.work / PIN)}:
+        try:
+            labels = read_manifest(checkpoint_path(folder, step)).labels
+        except Damaged:
+            set_aside(attempt, step)
+            continue
+        awaits_export = "export" in labels and not (folder.exports / step_name(step)).exists()
+        if "milestone" not in labels and not awaits_export:
+            attempt.remove(checkpoint_path(folder, step))

@@ -1,0 +1,54 @@
+"""What `auto` chose. It is kept while the resources stay the same, so that a resume is bit-identical."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from shardline.config.schema import Run
+from shardline.config.setup import Setup
+from shardline.run.attempts import Attempt, from_record
+from shardline.run.files import read_json, write_json
+from shardline.run.folder import RunFolder
+
+LAYOUT = {"micro_batch", "precision", "zero", "offload", "activation_checkpointing", "compile"}
+
+
+def circumstances(run: Run, world: int, hardware: str) -> dict[str, Any]:
+    shape = {"batch": run.train.batch, "seq_len": run.data.seq_len}
+    return {"world": world, "hardware": hardware} | shape | run.train.model_dump(include=LAYOUT)
+
+
+def kept_setup(folder: RunFolder, now: dict[str, Any] | None = None) -> Setup | None:
+    """The last setup; with `now`, only if it was chosen in the same circumstances."""
+    record = read_json(folder.setup)
+    if not record or now not in (None, record["circumstances"]):
+        return None
+    return from_record(Setup, record["setup"])
+
+
+def keep_setup(attempt: Attempt, setup: Setup, now: dict[str, Any]) -> None:
+    write_json(attempt.folder.setup, {"circumstances": now, "setup": asdict(setup)}, attempt.work)
+
+
+def leaner(setup: Setup, run: Run) -> Setup | None:
+    """The next setup to try when memory ran out. It changes only what the run file leaves to `auto`."""
+    if run.train.micro_batch != "auto":
+        return None
+    if setup.micro_batch > 1:
+        return replace(setup, micro_batch=(setup.micro_batch + 1) // 2)
+    if run.train.activation_checkpointing == "auto" and setup.activation_checkpointing != "full":
+        return replace(setup, activation_checkpointing="full")
+    if run.train.zero == "auto" and setup.world > 1 and setup.zero < 3:
+        return replace(
+            setup,
+            zero=setup.zero + 1,
+            compile=setup.compile and (setup.zero < 2 or run.train.compile is True),
+        )
+    return None
+
+
+def economise(attempt: Attempt, run: Run) -> Setup | None:
+    """Keeps the next leaner setup for the next attempt, if there is one."""
+    setup = kept_setup(attempt.folder)
+    if setup and (setup := leaner(setup, run)):
+        keep_setup(attempt, setup, read_json(attempt.folder.setup)["circumstances"])
+    return setup

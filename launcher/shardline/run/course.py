@@ -1,0 +1,100 @@
+"""How far a run has come, and from that its length and the samples of each step. All of it is pure."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardline.config.schedule import span_steps
+from shardline.config.schema import Run
+
+Ranges = list[list[int]]
+"""Sorted [first, end) ranges of positions, none touching another."""
+
+
+@dataclass
+class Progress:
+    """All of a run's state beside its tensors."""
+
+    step: int
+    taken: int
+    """Samples used so far. It equals the position, but for the ranges that rollbacks skipped."""
+    warmup: int
+    tokens: int = 0
+    skipped: Ranges = field(default_factory=list)
+    rollbacks: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    average_loss: float | None = None
+    suspect_steps: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    step_seconds: float = 0.0
+    """The time that went into the steps that are kept, over all attempts."""
+    unlogged: dict[str, Any] | None = None
+    """This step's metrics, while its evaluation is still owed."""
+
+    @property
+    def position(self) -> int:
+        return position_of(self.taken, self.skipped)
+
+
+def position_of(taken: int, skipped: Ranges) -> int:
+    """The position of the sample that comes after `taken` others."""
+    for first, end in skipped:
+        if taken >= first:
+            taken += end - first
+    return taken
+
+
+def taken_before(position: int, skipped: Ranges) -> int:
+    return position - sum(min(end, position) - first for first, end in skipped if first < position)
+
+
+def merged(ranges: Ranges) -> Ranges:
+    result: Ranges = []
+    for first, end in sorted(ranges):
+        if result and first <= result[-1][1]:
+            result[-1][1] = max(result[-1][1], end)
+        else:
+            result.append([first, end])
+    return result
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class Course:
+    run: Run
+    epoch_size: int
+
+    def beginning(self, start: int = 0) -> Progress:
+        """A fresh run that begins at position `start`, and at that point of the schedule."""
+        total = self.total_steps(Progress(0, 0, 0))
+        progress = Progress(
+            _ceil(start, self.run.train.batch), start, span_steps(self.run.schedule.warmup, total)
+        )
+        progress.step -= self.total_steps(progress) - total
+        return progress
+
+    def total_steps(self, progress: Progress) -> int:
+        train = self.run.train
+        if train.tokens:
+            return _ceil(train.tokens, train.batch * self.run.data.seq_len)
+        if train.steps:
+            return train.steps
+        left = self._end(progress) - progress.taken
+        return progress.step + (_ceil(left, train.batch) if left >= 0 else left // train.batch)
+
+    def finished(self, progress: Progress) -> bool:
+        return progress.step >= self.total_steps(progress)
+
+    def next_positions(self, progress: Progress) -> list[int]:
+        """The samples of the step after `progress`. Only a run's last step can be short."""
+        end = progress.taken + self.run.train.batch
+        if self.run.train.epochs:
+            end = min(end, self._end(progress))
+        return [position_of(taken, progress.skipped) for taken in range(progress.taken, end)]
+
+    def _end(self, progress: Progress) -> int:
+        return taken_before(max(round((self.run.train.epochs or 0) * self.epoch_size), 1), progress.skipped)

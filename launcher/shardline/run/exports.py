@@ -1,0 +1,36 @@
+"""best/, final/ and exports/: which checkpoint each of them stands for."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from shardline.run.checkpoints import checkpoint_path, saved_steps
+from shardline.run.folder import MARKER, RunFolder, step_name
+from shardline.run.manifest import Damaged, Manifest, decode, read_manifest
+
+
+def exported(export: Path) -> Manifest | None:
+    """An export keeps its checkpoint's manifest, so a run stays finished when its checkpoints are deleted."""
+    try:
+        return decode((export / MARKER).read_bytes(), str(export))
+    except (FileNotFoundError, Damaged):
+        return None
+
+
+def owed_exports(
+    folder: RunFolder, best_step: int | None, final_step: int | None
+) -> list[tuple[Path, Manifest]]:
+    """The exports that are missing or out of date, with final/ last. A kill may have come before any."""
+    owed = []
+    for step in saved_steps(folder):
+        with suppress(Damaged):
+            manifest = read_manifest(checkpoint_path(folder, step))
+            wanted = {
+                folder.exports / step_name(step): "export" in manifest.labels,
+                folder.best: step == best_step,
+                folder.final: step == final_step,
+            }
+            for target in filter(wanted.__getitem__, wanted):
+                there = exported(target)
+                if not there or there.files != manifest.files or there.step != step:
+                    owed.append((target, manifest))
+    return owed

@@ -1,0 +1,150 @@
+"""Where each thing lies in a run folder."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from shardline.errors import UserError
+from shardline.run.files import read_json, replace_file, require_format, write_json
+
+if TYPE_CHECKING:
+    from shardline.config.schema import Run
+
+FORMAT = 1
+"""Covers the layout and every file in it that has no version of its own."""
+
+MARKER = "shardline.json"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: Path | str) -> Self:
+        folder = cls(Path(os.path.abspath(path)))
+        if not folder.exists():
+            raise UserError(
+                f"{path} is not a run folder. Give the folder that `run_dir` names, runs/<name> by default."
+            )
+        require_format(folder.marker, (read_json(folder.marker) or {}).get("format", FORMAT), FORMAT)
+        return folder
+
+    @classmethod
+    def create(cls, path: Path | str) -> Self:
+        """Opens the folder, making it first if need be."""
+        folder = cls(Path(os.path.abspath(path)))
+        try:
+            if not folder.exists():
+                ours = (
+                    folder.run_file,
+                    folder.metrics,
+                    folder.events,
+                    folder.best,
+                    folder.final,
+                    folder.attempts,
+                )
+                # Another node of this job may be making the folder at this moment; the marker comes first.
+                if (taken := [p.name for p in ours if p.exists()]) and not folder.exists():
+                    raise UserError(
+                        f"{path} is not a run folder, and its {taken[0]} would be overwritten. Choose another run_dir."
+                    )
+                folder.path.mkdir(parents=True, exist_ok=True)
+                write_json(folder.marker, {"format": FORMAT})
+            for inner in (folder.attempts, folder.checkpoints, folder.logs):
+                inner.mkdir(exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the run folder {path}: {error.strerror}. Choose another run_dir."
+            ) from None
+        return cls.open(path)
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.marker)
+
+    def read_run(self) -> "Run":
+        from shardline.config.load import load_run
+
+        return load_run(self.run_file).model_copy(update={"run_dir": str(self.path)})
+
+    def store_run(self, run: "Run", via: Path | None = None) -> None:
+        from shardline.config.load import dump_run
+
+        replace_file(self.run_file, dump_run(run).encode(), via)
+
+    def request_stop(self, job: str | None) -> None:
+        """Asks `job`, or without one whichever job comes next, to save and stay stopped."""
+        write_json(self.path / "stop.json", {"time": time.time(), "job": job})
+
+    def stop_request(self) -> dict[str, Any] | None:
+        return read_json(self.path / "stop.json")
+
+    def clear_stop(self) -> None:
+        (self.path / "stop.json").unlink(missing_ok=True)
+
+    @property
+    def marker(self) -> Path:
+        return self.path / MARKER
+
+    @property
+    def run_file(self) -> Path:
+        return self.path / "run.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def rollbacks(self) -> Path:
+        return self.path / "rollbacks.json"
+
+    @property
+    def setup(self) -> Path:
+        return self.path / "setup.json"
+
+    @property
+    def attempts(self) -> Path:
+        return self.path / "attempts"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def damaged(self) -> Path:
+        return self.path / "damaged"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "final"
+
+    @property
+    def exports(self) -> Path:
+        return self.path / "exports"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def log(self) -> Path:
+        """All that the agents have said, over all attempts."""
+        return self.logs / "train.log"

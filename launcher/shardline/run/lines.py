@@ -1,0 +1,56 @@
+"""metrics.jsonl and events.jsonl: one JSON object a line, readable whatever a kill cut off."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardline.run.files import replace_file
+
+
+def encode(record: dict[str, Any]) -> bytes:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(finite).encode() + b"\n"
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue
+
+
+def keep_steps(path: Path, last: int, via: Path) -> None:
+    """Drops the metrics after step `last`. The file is a new one, so an old attempt's appends miss it."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    steps = (re.match(rb'{"step": (\d+),.*}\n', line) for line in lines)
+    replace_file(path, b"".join(found[0] for found in steps if found and int(found[1]) <= last), via)
+
+
+class Appender:
+    """Appends to a file. What a full disk refuses is kept, and goes out with the next record."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        size = os.fstat(self.descriptor).st_size
+        self.unwritten = b"\n" if size and os.pread(self.descriptor, 1, size - 1) != b"\n" else b""
+
+    def append(self, content: bytes) -> bool:
+        self.unwritten += content
+        try:
+            while self.unwritten:
+                self.unwritten = self.unwritten[os.write(self.descriptor, self.unwritten) :]
+        except OSError:
+            return False
+        return True
+
+    def close(self) -> None:
+        os.close(self.descriptor)

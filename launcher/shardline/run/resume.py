@@ -1,0 +1,93 @@
+"""Choosing the checkpoint that an attempt begins from."""
+
+import shutil
+from collections.abc import Callable
+
+from shardline.errors import UserError
+from shardline.run.attempts import Attempt
+from shardline.run.checkpoints import checkpoint_path, saved_steps, set_aside
+from shardline.run.folder import RunFolder, step_name
+from shardline.run.lines import read_lines
+from shardline.run.manifest import Damaged, Manifest, verify
+from shardline.run.mirror import Mirror, MirrorDown
+from shardline.run.rollbacks import read_rollbacks, undone
+
+
+def has_recorded(folder: RunFolder, event: str) -> bool:
+    return any(record.get("event") == event for record in read_lines(folder.events))
+
+
+def choose_checkpoint(
+    attempt: Attempt, mirror: Mirror | None, warn: Callable[[str], None]
+) -> Manifest | None:
+    """The newest whole checkpoint, left as the newest in the run folder. None only for a run that never saved."""
+    folder, mirrored, outage = attempt.folder, [], None
+    try:
+        if mirror:
+            mirror.join(attempt)
+            mirrored = mirror.steps()
+    except MirrorDown as error:
+        outage = error
+        warn(f"The mirror cannot be reached ({error}).")
+    local, rollbacks = saved_steps(folder), read_rollbacks(folder)
+    damaged: list[int] = []
+    problems: list[str] = []
+
+    def note(step: int, where: str, damage: Exception) -> None:
+        problems.append(f"{step_name(step)} in {where}: {damage}")
+        warn(f"Checkpoint {step_name(step)} in {where} is damaged: {damage}.")
+        attempt.record("damaged", step=step, where=where, detail=str(damage))
+
+    for step in sorted({*local, *mirrored}, reverse=True):
+        manifest, path, draft = None, checkpoint_path(folder, step), attempt.work / f"fetched-{step}"
+        if step in local:
+            try:
+                manifest = verify(path)
+                if manifest.step != step:
+                    raise Damaged(f"it holds step {manifest.step}")
+            except Damaged as damage:
+                manifest = None
+                damaged.append(step)
+                note(step, str(folder.checkpoints), damage)
+        if not manifest and mirror and step in mirrored:
+            manifest = _fetch(mirror, step, attempt, note, warn)
+        if not manifest:
+            continue
+        if undone(manifest.progress, rollbacks):
+            attempt.remove(draft if draft.exists() else path)
+            continue
+        # Only now, so that a run with nothing usable is left as it was found.
+        for bad in damaged:
+            warn(f"The damaged checkpoint is kept as {set_aside(attempt, bad)}.")
+        if draft.exists():
+            draft.rename(path)
+            attempt.record("fetch", step=step)
+        return manifest
+    has_saved = local or mirrored or has_recorded(folder, "save")
+    if outage and (has_saved or not has_recorded(folder, "begin")):
+        raise outage
+    if has_saved:
+        found = "".join(f"\n  {problem}" for problem in problems) or " Its checkpoints are gone."
+        raise UserError(
+            f"{folder.path} has trained before, but has no usable checkpoint.{found}\n"
+            f"Put a whole one back into {folder.checkpoints}, or choose another run_dir to start afresh."
+        )
+    return None
+
+
+def _fetch(
+    mirror: Mirror,
+    step: int,
+    attempt: Attempt,
+    note: Callable[[int, str, Exception], None],
+    warn: Callable[[str], None],
+) -> Manifest | None:
+    draft = attempt.work / f"fetched-{step}"
+    warn(f"Fetching {step_name(step)} from the mirror {mirror.url}.")
+    try:
+        return mirror.fetch(step, draft)
+    except Damaged as damage:
+        note(step, mirror.url, damage)
+        shutil.rmtree(draft)
+        mirror.set_aside(step, attempt)
+        return None

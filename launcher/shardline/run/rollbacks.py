@@ -1,0 +1,37 @@
+"""The record of rollbacks, which makes every later resume skip the same samples."""
+
+from dataclasses import asdict, dataclass
+
+from shardline.run.attempts import Attempt, from_record
+from shardline.run.course import Progress, merged
+from shardline.run.files import read_json, write_json
+from shardline.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Rollback:
+    number: int
+    healthy_step: int
+    """The steps after this one are made again, from other samples."""
+    diverged_step: int
+    skip: list[int]
+
+
+def read_rollbacks(folder: RunFolder) -> list[Rollback]:
+    return [from_record(Rollback, record) for record in read_json(folder.rollbacks) or []]
+
+
+def add_rollback(attempt: Attempt, rollback: Rollback) -> None:
+    rollbacks = [*read_rollbacks(attempt.folder), rollback]
+    write_json(attempt.folder.rollbacks, [asdict(item) for item in rollbacks], attempt.work)
+    attempt.record("rollback", **asdict(rollback))
+
+
+def undone(progress: Progress, rollbacks: list[Rollback]) -> bool:
+    """Whether a rollback has since gone back to before this point."""
+    return any(item.number > progress.rollbacks and progress.step > item.healthy_step for item in rollbacks)
+
+
+def apply_rollbacks(progress: Progress, rollbacks: list[Rollback]) -> None:
+    progress.skipped = merged(progress.skipped + [item.skip for item in rollbacks])
+    progress.rollbacks = max([progress.rollbacks] + [item.number for item in rollbacks])

@@ -1,0 +1,50 @@
+"""A rank's process: it calls its agent before it loads torch, and tells it how the work ended."""
+
+import json
+import re
+import sys
+import traceback
+from contextlib import suppress
+
+from shardline.errors import UserError
+from shardline.run.assignment import Assignment
+from shardline_training.link import Link
+
+LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Timed out|remote process exited|NCCL.*abort", re.I
+)
+
+
+def main() -> None:
+    assignment = Assignment(**json.loads(sys.argv[1]))
+    link = Link(assignment)
+    try:
+        from shardline_training.start import start
+
+        reason, detail = start(assignment, link).train()
+    except UserError as error:
+        link.end("refused", str(error))
+    except BaseException as error:
+        with suppress(OSError):
+            traceback.print_exc()
+        kind = type(error).__name__
+        if kind == "OutOfMemoryError" or re.search(
+            r"(CUDA|HIP) error: out of memory|ALLOC_FAILED", str(error)
+        ):
+            link.end(
+                "out_of_memory", f"rank {assignment.rank} ran out of GPU memory: {str(error).split('. ')[0]}."
+            )
+        collateral = kind in ("DistNetworkError", "DistStoreError") or (
+            isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error)))
+        )
+        where = "".join(traceback.format_tb(error.__traceback__)[-3:])
+        link.end(
+            "crashed",
+            f"rank {assignment.rank} raised {kind}: {str(error)[:2000]}\n{where}".rstrip(),
+            collateral,
+        )
+    link.end(reason, detail)
+
+
+if __name__ == "__main__":
+    main()
