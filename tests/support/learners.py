@@ -143,3 +143,14 @@ class Held(dict):
 
 def saved_weights(learner):
     return Held({name: t.detach() for name, t in learner.tensors().items() if name not in learner.unsaved})
+
+
+def packed_and_padded(device="cpu", lengths=(9, 1, 12, 6)):
+    """The same examples in one row, and in a row each."""
+    rows = make_batch(rows=len(lengths), length=max(lengths))
+    real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    positions = torch.arange(max(lengths)).expand_as(real)
+    flat = [tensor[real][None].to(device) for tensor in (rows.inputs, rows.targets, positions)]
+    borders = torch.tensor([0, *lengths]).cumsum(0).to(device, torch.int32)
+    padded = MicroBatch(rows.inputs.to(device), rows.targets.masked_fill(~real, IGNORE).to(device))
+    return MicroBatch(*flat, borders, lengths=lengths), padded

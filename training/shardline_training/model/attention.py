@@ -92,12 +92,13 @@ def _spread(shared: Tensor, query: Tensor) -> Tensor:
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
-    return query.dtype != torch.float32 and width == value.shape[-1] and width <= 256 and width % 8 == 0
+    half = query.is_cuda and query.dtype != torch.float32
+    return half and width == value.shape[-1] and width <= 256 and width % 8 == 0
 
 
 def varlen_works(query: Tensor, value: Tensor) -> bool:
     """Tries the kernel for packed rows on heads like these, since not every GPU and build of torch has it."""
-    if query.is_cpu or not _suits_flash(query, value):
+    if not _suits_flash(query, value):
         return False
     lengths = (5, 40, 19)
     packing = Packing(torch.tensor([0, 5, 45, 64], dtype=torch.int32, device=query.device), lengths, 40)

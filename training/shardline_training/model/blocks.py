@@ -3,27 +3,17 @@
 from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from shardline.errors import UserError
+from shardline_training.model import selective
 
 # These only hold modules, and are never called.
 HOLDERS = (nn.ModuleList, nn.ModuleDict)
-PRODUCTS = (
-    "mm",
-    "addmm",
-    "_scaled_mm",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
-)
-KEPT = {getattr(torch.ops.aten, name).default for name in PRODUCTS}
 
 
 def find_blocks(model: nn.Module, patterns: list[str]) -> dict[str, nn.Module]:
@@ -77,16 +67,10 @@ def tune(block: nn.Module, recompute: str, compiled: bool) -> None:
     block.forward = forward
 
 
-def _recomputed(plain: Callable[..., Any], selective: bool) -> Callable[..., Any]:
-    options: dict[str, Any] = (
-        {"context_fn": partial(create_selective_checkpoint_contexts, _policy)} if selective else {}
-    )
+def _recomputed(plain: Callable[..., Any], keep_products: bool) -> Callable[..., Any]:
+    options: dict[str, Any] = {"context_fn": selective.contexts} if keep_products else {}
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(plain, *args, use_reentrant=False, **options, **kwargs)
 
     return forward
-
-
-def _policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if operation in KEPT else CheckpointPolicy.PREFER_RECOMPUTE

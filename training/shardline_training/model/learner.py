@@ -44,7 +44,7 @@ class Learner(nn.Module):
         if isinstance(logits, Head):
             self.fused = True
             compiled = self.setup.compile and self.setup.device == "cuda"
-            loss, right = fused_loss(logits, batch.targets, score, getattr(batch, "scored", None), compiled)
+            loss, right = fused_loss(logits, batch.targets, score, batch.scored, compiled)
         elif guess:
             return logits[:, -1].argmax(-1), None
         else:

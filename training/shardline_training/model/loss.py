@@ -12,7 +12,7 @@ from torch import Tensor
 from shardline_training.data.batch import IGNORE
 
 # Logits per chunk: enough to fill a GPU, and on a CPU few enough to stay in the cache.
-CHUNK = {"cuda": 2**28, "cpu": 2**21}
+CPU_CHUNK, GPU_CHUNK = 2**21, 2**29
 # Each chunk reads the whole head, so thinner chunks would be bound by memory traffic.
 MIN_ROWS = 512
 
@@ -120,7 +120,7 @@ class _Sweep:
         bias, inputs, weights = tensors[0], tensors[1::2], tensors[2::2]
         grads: list[Any] = [t.new_zeros(t.shape) if w else None for t, w in zip(tensors, wanted, strict=True)]
         count, width = len(self.targets), len(weights[0])
-        most = max(MIN_ROWS, CHUNK[self.targets.device.type] // width)
+        most = max(MIN_ROWS, (CPU_CHUNK if self.targets.is_cpu else GPU_CHUNK) // width)
         # Whole chunks of a power of two suit matrix kernels, and seldom leave an odd rest to compile for.
         step = 1 << (most.bit_length() - 1)
         space = inputs[0].new_empty(min(step, count), width)

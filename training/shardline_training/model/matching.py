@@ -74,8 +74,12 @@ def matched(
     def read(name: str) -> Tensor:
         source, *copies = sources[name]
         tensor = stored[source].read()
-        if name in outline.floats and not tensor.is_floating_point():
+        if tensor.is_meta or tensor.is_sparse:
+            raise UserError(f"{path}: {source} is stored without all its values. Save it as a dense tensor.")
+        if name in outline.floats and not (tensor.is_floating_point() and tensor.element_size() > 1):
             raise UserError(f"{path}: {source} is {tensor.dtype}. Training needs unquantized weights.")
+        if name in outline.floats and tensor.numel() and tensor.max().isnan():
+            raise UserError(f"{path}: {source} holds NaN. Use weights from before their run diverged.")
         for copy in copies:
             if not torch.equal(stored[copy].read().to(tensor.dtype), tensor):
                 raise UserError(

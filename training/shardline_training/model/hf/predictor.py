@@ -55,8 +55,7 @@ class TransformersPredictor:
     def _arguments(self, batch: MicroBatch, with_aux: bool) -> dict[str, Any]:
         if batch.borders is not None:
             assert self.own_attention, "check_packing() says that this model's examples can't be packed"
-            lengths = getattr(batch, "lengths", None) or tuple(batch.borders.diff().tolist())
-            packing = Packing(batch.borders, lengths, max(lengths))
+            packing = Packing(batch.borders, batch.lengths, max(batch.lengths))
             return {"position_ids": batch.positions, "shardline_packing": packing}
         if with_aux:
             # Padding must not count in the experts' load. It is what follows a row's last target.
@@ -115,16 +114,14 @@ class TransformersPredictor:
         borders = torch.tensor([0, half, 2 * half], dtype=torch.int32, device=device)
         packing = Packing(borders, (half, half), half)
 
-        def second_example(poisoned: bool) -> Tensor:
-            def poison(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-                return embedded.index_fill(1, positions[0, :half], torch.nan) if poisoned else embedded
-
-            with self.model.get_input_embeddings().register_forward_hook(poison):
-                output = self._forward(ids.repeat(1, 2), position_ids=positions, shardline_packing=packing)
-            return output.logits[:, half:].float()
+        def poison(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+            return embedded.index_fill(1, positions[0, :half], torch.nan)
 
         with self._evaluating():
-            alone, packed = self._forward(ids).logits.float(), second_example(True)
+            alone = self._forward(ids).logits.float()
+            with self.model.get_input_embeddings().register_forward_hook(poison):
+                output = self._forward(ids.repeat(1, 2), position_ids=positions, shardline_packing=packing)
+        packed = output.logits[:, half:].float()
         # The margin is for rounding in bf16. Wrong positions change far more.
         return bool((packed - alone).norm() <= 0.1 * alone.norm())
 

@@ -1,0 +1,152 @@
+"""Each kind of model under the real engine, at every ZeRO stage, against the same steps in one process."""
+
+import weakref
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardline.config.optimizer import Optimizer
+from shardline_training.data.batch import IGNORE
+from shardline_training.model.build import build
+from support.learners import (
+    PLAIN,
+    config_of,
+    make_batch,
+    make_learner,
+    make_run,
+    own_run,
+    packed_and_padded,
+    stock_model,
+)
+from support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+WORLD, STEPS, LR = 2, 3, 0.01
+# A large epsilon keeps Adam from blowing rounding up, and makes the gradients' size matter.
+OPTIMIZER = Optimizer(lr=LR, eps=1e-3, weight_decay=0, clip=0)
+LORA = {"rank": 2, "targets": ["all-linear", "lm_head"]}
+RUNS = {
+    "tied": make_run(config=config_of("gpt2")),
+    "head bias": make_run(config=config_of("phi")),
+    "router": make_run(config=config_of("mixtral", output_router_logits=True)),
+    "lora": make_run(config=config_of("gemma2"), lora=LORA),
+    "lora on experts": make_run(config=config_of("mixtral"), lora={"rank": 2, "targets": ["w1", "w2", "w3"]}),
+    "own head": own_run("hidden"),
+    "borrowed weight": own_run("borrowed"),
+}
+CASES = [
+    *(("lora", zero, "none", "fp32") for zero in range(4)),
+    *((name, 3, "none", "fp32") for name in RUNS if name != "lora"),
+    *((name, 3, recompute, "fp32") for name in ("lora", "own head") for recompute in ("selective", "full")),
+    ("router", 2, "selective", "fp32"),
+    ("router", 3, "full", "fp32"),
+    ("lora", 2, "full", "bf16"),
+    ("lora", 3, "full", "bf16"),
+    ("tied", 3, "none", "fp16"),
+]
+
+
+def batch_of(step, rank, packed):
+    """In the second step, the last rank has no target at all."""
+    batch = (
+        packed_and_padded(lengths=(5 + step, 7 - rank, 2))[0] if packed else make_batch(WORLD * step + rank)
+    )
+    return replace(batch, targets=torch.full_like(batch.targets, IGNORE)) if (step, rank) == (1, 1) else batch
+
+
+def count_targets(step, packed):
+    return sum(int((batch_of(step, rank, packed).targets != IGNORE).sum()) for rank in range(WORLD))
+
+
+def in_one_process(name):
+    learner, packed = make_learner(RUNS[name]), name == "lora"
+    first = learner.generate([1, 2], 3, None)
+    trained = [p for p in learner.parameters() if p.requires_grad]
+    optimizer, steps = torch.optim.AdamW(trained, LR, OPTIMIZER.betas, OPTIMIZER.eps, 0), []
+    for step in range(STEPS):
+        loss = sum(learner(batch_of(step, rank, packed))[0] for rank in range(WORLD))
+        (loss / count_targets(step, packed)).backward()
+        steps += [loss.item(), torch.nn.utils.get_total_norm([p.grad for p in trained]).item()]
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return [*steps, learner.eval()(make_batch(), score=True)[0].item()], first
+
+
+def under_the_engine(name, zero, recompute, precision):
+    from shardline_training.engine.engine import Engine, partitioned
+
+    setup = replace(PLAIN, world=WORLD, zero=zero, activation_checkpointing=recompute, precision=precision)
+    learner = build(RUNS[name], setup, partial(partitioned, setup))
+    engine = Engine(learner, OPTIMIZER, setup)
+    engine.fill(learner.initial_tensors(False))
+    if engine.loss_scale:
+        engine.loss_scale.scale = 256.0
+    first = learner.generate([1, 2], 3, None, engine.deepspeed)
+    packed, steps = name == "lora" and learner.check_packing(), []
+    for step in range(STEPS):
+        loss = engine.backward(
+            batch_of(step, torch.distributed.get_rank(), packed), count_targets(step, packed)
+        )
+        torch.distributed.all_reduce(loss)
+        steps += [loss.item(), engine.step(LR).grad_norm]
+    learner.eval()
+    return [*steps, engine.score(make_batch())[0].item()], first
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that were held at once by the tensors that any operation touched."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in torch.utils._pytree.tree_leaves((args, result)):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self.storages.add(tensor.untyped_storage())
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        return result
+
+
+def peak_share(**model):
+    """How much of a whole model a rank holds at most, while it is built and its initial weights pass by."""
+    from shardline_training.engine.engine import partitioned
+
+    setup = replace(PLAIN, world=WORLD, zero=3)
+    with Peak() as watch:
+        learner = build(make_run(**model), setup, partial(partitioned, setup))
+        whole = sum(tensor.clone().nbytes for _, tensor in learner.initial_tensors(False))
+    return watch.peak / whole
+
+
+def everything(folder):
+    results = {case: under_the_engine(*case) for case in CASES}
+    return results | {
+        "random": peak_share(config=config_of("mixtral", num_hidden_layers=8)),
+        "pretrained": peak_share(pretrained=folder),
+    }
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    stock_model("mixtral", num_hidden_layers=8).save_pretrained(folder, max_shard_size="200KB")
+    return on_ranks(WORLD, everything, str(folder))
+
+
+def test_every_layout_trains_as_one_process_does(ranks):
+    """One test, since a parallel run of several would start the ranks once for each."""
+    references = {name: in_one_process(name) for name in RUNS}
+    for case in CASES:
+        figures, tokens = references[case[0]]
+        for rank in ranks:
+            assert rank[case][0] == pytest.approx(figures, rel=1e-4 if case[3] == "fp32" else 0.05), case
+            assert case[3] != "fp32" or rank[case][1] == tokens, case
+    for rank in ranks:
+        assert 1 / WORLD <= rank["random"] < 0.8 and 1 / WORLD <= rank["pretrained"] < 0.8

@@ -1,0 +1,108 @@
+"""Examples that share a row get the loss that they would get alone, at no extra cost."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from shardline_training.model import attention
+from shardline_training.model.attention import Options, Packing, attend
+from support.learners import (
+    DEVICES,
+    assert_near,
+    config_of,
+    gradients,
+    make_learner,
+    make_run,
+    own_run,
+    packed_and_padded,
+    stock_model,
+    summed_loss,
+)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma", "gemma2", "gemma3_text", "mistral", "mixtral"])
+def test_packed_rows_give_the_loss_of_padded_ones_in_transformers(kind, device, tmp_path):
+    model = stock_model(kind, tmp_path).to(device)
+    learner = make_learner(make_run(pretrained=str(tmp_path)), device=device)
+    packed, padded = packed_and_padded(device)
+    expected = summed_loss(model(padded.inputs).logits, padded)
+    expected.backward()
+    assert learner.check_packing()
+    loss, grads = gradients(learner, packed)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_near(grads, {name: p.grad for name, p in model.named_parameters()})
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_rounding_does_not_prevent_packing(precision):
+    assert make_learner(make_run(config=config_of("gemma3_text")), precision=precision).check_packing()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        make_run(config=config_of("lfm2")),
+        make_run(config=config_of("bloom")),
+        make_run(config=config_of("llama"), attention="eager"),
+        own_run(),
+    ],
+    ids=["convolution", "own masks", "chosen attention", "factory"],
+)
+def test_a_model_that_would_mix_examples_is_not_packed(run):
+    assert not make_learner(run).check_packing()
+
+
+def test_cost_grows_with_the_examples_and_not_with_the_square_of_the_row():
+    learner = make_learner(make_run(config=config_of("gemma2"), train={"fused_loss": False}))
+    learner.check_packing()
+
+    def flops(examples):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            learner(packed_and_padded(lengths=(8,) * examples)[0])
+        return counter.get_total_flops()
+
+    assert flops(32) == 16 * flops(2)
+
+
+def varlen_as_documented(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
+    """Stands in for the GPU's kernel: [tokens, heads, width], and a window of (left, right) tokens."""
+    token = torch.arange(len(q))
+    example, back = torch.bucketize(token, cu_seq_q, right=True), token[:, None] - token
+    left, right = window_size
+    seen = (example[:, None] == example) & (-back <= right) & (back <= (left if left >= 0 else len(q)))
+    assert max_q == max_k >= cu_seq_q.diff().max()
+    return F.scaled_dot_product_attention(
+        *(t.transpose(0, 1) for t in (q, k, v)), seen, scale=scale
+    ).transpose(0, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("rows", "window"), [(1, None), (1, 5), (3, 5)])
+def test_the_varlen_kernel_is_called_rightly(rows, window, device, monkeypatch):
+    torch.manual_seed(0)
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    query, key, value = (torch.randn(rows, heads, 20, 16, device=device, dtype=dtype) for heads in (4, 2, 2))
+    if device == "cpu":
+        monkeypatch.setattr(attention, "varlen_attn", varlen_as_documented)
+    else:
+        assert attention.varlen_works(query, value)
+    borders = torch.tensor([0, 3, 20], dtype=torch.int32, device=device)
+    packing, options = Packing(borders, (3, 17), 17) if rows == 1 else None, Options(0.4, window)
+    ours, plain = (attend(query, key, value, options, packing, varlen) for varlen in (True, False))
+    assert_near({"": ours}, {"": plain}, 1e-5 if device == "cpu" else 2e-2)
+
+
+def test_a_varlen_kernel_that_fails_or_errs_is_not_used(monkeypatch):
+    monkeypatch.setattr(attention, "_suits_flash", lambda query, value: True)
+    heads = torch.zeros(1, 2, 3, 16)
+    assert not attention.varlen_works(heads, heads)  # torch has none for the CPU.
+    monkeypatch.setattr(attention, "varlen_attn", varlen_as_documented)
+    assert attention.varlen_works(heads, heads)
+
+    def windowless(*args, scale, window_size):
+        return varlen_as_documented(*args, scale=scale, window_size=(-1, 0))
+
+    monkeypatch.setattr(attention, "varlen_attn", windowless)
+    assert not attention.varlen_works(heads, heads)

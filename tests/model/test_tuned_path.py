@@ -1,0 +1,179 @@
+"""Recomputation, compiling and fp8 change the speed and not the result."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardline.errors import UserError
+from shardline_training.model import build, fp8
+from shardline_training.model.blocks import find_blocks
+from support.learners import (
+    DEVICES,
+    assert_near,
+    config_of,
+    gradients,
+    make_batch,
+    make_learner,
+    make_run,
+    own_run,
+    packed_and_padded,
+    stir_adapters,
+)
+
+DROPPING = {
+    "gpt2": make_run(config=config_of("gpt2", resid_pdrop=0.3, attn_pdrop=0.3)),
+    "lora": make_run(config=config_of("llama"), lora={"rank": 2, "dropout": 0.3}),
+    "experts": make_run(config=config_of("mixtral")),
+    "own": own_run(dropout=0.3),
+}
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def plain_run(kind, **model):
+    return make_run(config=config_of(kind), attention="eager", train={"fused_loss": False}, **model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+@pytest.mark.parametrize("name", DROPPING)
+def test_recomputation_replays_dropout(name, recompute, device):
+    def outcome(recompute):
+        learner = stir_adapters(
+            make_learner(DROPPING[name], device=device, activation_checkpointing=recompute)
+        )
+        torch.manual_seed(3)
+        return gradients(learner, make_batch(device=device))[1]
+
+    assert_near(outcome(recompute), outcome("none"), 1e-5)
+
+
+def test_selective_repeats_no_product_and_full_repeats_them():
+    def backward(recompute):
+        run = make_run(config=config_of("llama"))
+        loss, _ = make_learner(run, activation_checkpointing=recompute)(make_batch())
+        with Counting() as counting:
+            loss.backward()
+        return counting.names.count("mm"), counting.names.count("silu")
+
+    none, selective, full = map(backward, ["none", "selective", "full"])
+    assert none[0] == selective[0] < full[0]
+    assert (none[1], selective[1], full[1]) == (0, 2, 2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_micro_batch_never_waits_on_the_device(kind, packed):
+    """The meta device has no values, so it raises wherever a GPU would have been waited for."""
+    learner = make_learner(make_run(config=config_of(kind)))
+    learner(make_batch())
+    loss, _ = learner.to("meta")(packed_and_padded("meta")[0] if packed else make_batch(device="meta"))
+    loss.backward()
+    assert all(p.grad is not None for p in learner.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "recompute", "packed"),
+    [("llama", "selective", False), ("gemma3_text", "none", True), ("gemma2", "full", False)],
+)
+def test_the_tuned_path_equals_the_plain_one(kind, recompute, packed, device, monkeypatch):
+    torch.compiler.reset()
+    if device == "cpu":  # Generating C++ would take a minute, and is not what runs on a GPU.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    precision, tolerance = ("bf16", 0.1) if device == "cuda" else ("fp32", 1e-4)
+    tuned = make_learner(
+        make_run(config=config_of(kind)),
+        device=device,
+        precision=precision,
+        compile=True,
+        activation_checkpointing=recompute,
+    )
+    together, apart = packed_and_padded(device)
+    expected, reference = gradients(make_learner(plain_run(kind), device=device), apart)
+    loss, grads = gradients(tuned, together if packed else apart)
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    assert_near(grads, reference, tolerance)
+
+
+@pytest.mark.slow
+def test_compiled_selective_recomputation_survives_changes_in_place(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    tuned = make_learner(own_run(), compile=True, activation_checkpointing="selective")
+    assert_near(gradients(tuned, make_batch())[1], gradients(make_learner(own_run()), make_batch())[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packed", [False, True])
+def test_all_blocks_share_their_compiled_code_whatever_the_lengths(packed, monkeypatch):
+    torch.compiler.reset()
+    graphs = []
+    backend = lambda graph, inputs: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    learner = make_learner(make_run(config=config_of("llama", num_hidden_layers=10)), compile=True)
+    counts = []
+    for lengths in [(5, 9, 3), (4, 11), (7, 2, 6, 6), (3, 3, 10)]:
+        gradients(learner, packed_and_padded(lengths=lengths)[0 if packed else 1])
+        counts.append(len(graphs))
+    assert 0 < counts[0] <= (6 if packed else 1) and counts[1] == counts[-1]
+
+
+def test_blocks_are_found_by_repetition_class_or_path():
+    def unit():
+        return nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+
+    model = nn.Module()
+    model.first, model.second, model.head = unit(), unit(), nn.Linear(2, 2)
+    model.pairs = nn.ModuleList([nn.ModuleList([unit(), nn.LayerNorm(2)]) for _ in range(2)])
+    model.stack = nn.ModuleList([nn.TransformerEncoderLayer(2, 1, 2)])
+    assert list(find_blocks(model, [])) == ["first", "second", "pairs.0.0", "pairs.1.0", "stack.0"]
+    assert list(find_blocks(model, ["TransformerEncoderLayer", "head"])) == ["head", "stack.0"]
+    assert list(find_blocks(model, ["pairs.*.0"])) == ["pairs.0.0", "pairs.1.0"]
+    assert list(find_blocks(model, ["stack"])) == ["stack.0"]
+    with pytest.raises(UserError, match=r"'Blok' names no block.*LayerNorm"):
+        find_blocks(model, ["Blok"])
+
+
+def test_recomputation_that_was_asked_for_needs_blocks(tmp_path):
+    (tmp_path / "flat.py").write_text("from torch.nn import Embedding")
+    model = {"factory": f"{tmp_path}/flat.py:Embedding", "vocab_size": 264}
+    model["args"] = {"num_embeddings": 264, "embedding_dim": 264}
+    assert make_learner(make_run(**model), activation_checkpointing="full")(make_batch())[0] > 0
+    with pytest.raises(UserError, match=r"model\.blocks"):
+        make_learner(make_run({"activation_checkpointing": "full"}, **model), activation_checkpointing="full")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp8_stays_near_bf16(device, monkeypatch):
+    pytest.importorskip("torchao")
+    if device == "cpu" or torch.cuda.get_device_capability() < (8, 9):
+        monkeypatch.setattr(build, "check_fp8", lambda device: None)
+        monkeypatch.setattr(build, "use_fp8", partial(fp8.use_fp8, emulate=True))
+    run, batch = make_run(config=config_of("llama", initializer_range=0.05)), make_batch(device=device)
+    learner = make_learner(run, device=device, precision="fp8")
+    assert sum(type(module).__name__ == "Float8Linear" for module in learner.modules()) == 14
+    expected, reference = gradients(make_learner(run, device=device, precision="bf16"), batch)
+    loss, grads = gradients(learner, batch)
+    assert loss != expected and loss.item() == pytest.approx(expected.item(), rel=0.01)
+    assert_near(grads, reference, 0.25)
+
+
+def test_fp8_says_what_it_lacks(monkeypatch):
+    with pytest.raises(UserError, match="needs a GPU"):
+        make_learner(own_run(), precision="fp8")
+    monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    with pytest.raises(UserError, match=r"shardline\[fp8\]"):
+        fp8.use_fp8(nn.Linear(16, 16), [])
