@@ -1,0 +1,95 @@
+"""GPUs by name, with their makers' figures."""
+
+import re
+from dataclasses import dataclass
+
+from shardline.errors import UserError
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    gib: float
+    """The memory that the driver offers, which is a little less than the figure on the box."""
+    tflops: float
+    """Dense 16-bit matrix products with fp32 sums: half of what data sheets give "with sparsity"."""
+    link: float
+    """GB/s in one direction between the GPUs of a node."""
+    network: float
+    """GB/s for each GPU to other nodes, as such machines are usually built."""
+    bf16: bool = True
+    fp8: bool = False
+
+    @property
+    def memory(self) -> int:
+        return int(self.gib * GIB)
+
+    @property
+    def flops(self) -> float:
+        return self.tflops * 1e12
+
+
+# A name's words must all be in the device's name. Of those that match, the one with most words counts.
+GPUS = (
+    Gpu("t4", 14.5, 65, 16, 3, bf16=False),
+    Gpu("v100", 15.7, 125, 150, 6, bf16=False),
+    Gpu("v100-32gb", 31.7, 125, 150, 6, bf16=False),
+    Gpu("a10", 22.0, 125, 32, 3),
+    Gpu("a10g", 22.0, 70, 32, 3),
+    Gpu("a30", 23.5, 165, 32, 6),
+    Gpu("a40", 44.3, 149.7, 32, 6),
+    Gpu("a100", 79.1, 312, 300, 25),
+    Gpu("a100-40gb", 39.4, 312, 300, 25),
+    Gpu("l4", 22.0, 121, 32, 3, fp8=True),
+    Gpu("l40", 44.3, 181, 32, 6, fp8=True),
+    Gpu("l40s", 44.3, 362, 32, 6, fp8=True),
+    Gpu("h100", 79.1, 989, 450, 50, fp8=True),
+    Gpu("h100-pcie", 79.1, 756, 64, 25, fp8=True),
+    Gpu("h100-nvl", 93.0, 835, 64, 25, fp8=True),
+    Gpu("h200", 139.7, 989, 450, 50, fp8=True),
+    Gpu("h200-nvl", 139.7, 835, 64, 25, fp8=True),
+    Gpu("gh200", 94.5, 989, 150, 25, fp8=True),
+    Gpu("b200", 178.3, 2250, 900, 50, fp8=True),
+    Gpu("rtx-a6000", 47.4, 154.8, 32, 3),
+    Gpu("rtx-3090", 23.5, 71, 16, 3),
+    Gpu("rtx-4090", 23.5, 165.2, 16, 3, fp8=True),
+    Gpu("rtx-5090", 31.3, 209.5, 32, 3, fp8=True),
+    Gpu("mi210", 63.9, 181, 32, 12),
+    # torch sees each of an MI250X's two dies as a GPU.
+    Gpu("mi250x", 63.9, 191.5, 100, 12),
+    Gpu("mi300a", 120.0, 980.6, 192, 25, fp8=True),
+    Gpu("mi300x", 191.9, 1307.4, 448, 50, fp8=True),
+    Gpu("mi325x", 255.9, 1307.4, 448, 50, fp8=True),
+    Gpu("mi355x", 287.9, 2516.6, 538, 50, fp8=True),
+)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"rtx(?=\w)", "rtx ", name.lower())))
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """By one of our names, a scheduler's (`a100_40gb`) or the driver's (`NVIDIA H100 80GB HBM3`)."""
+    words = _words(name)
+    # A slice of a GPU, or a laptop's, has the whole one's name and not its speed.
+    if words & {"mig", "laptop"} or any(re.fullmatch(r"\dg", word) for word in words):
+        return None
+    matches = [gpu for gpu in GPUS if _words(gpu.name) <= words]
+    return max(matches, key=lambda gpu: len(_words(gpu.name)), default=None)
+
+
+def require_gpu(name: str, where: str) -> Gpu:
+    if gpu := find_gpu(name):
+        return gpu
+    raise UserError(
+        f"{where}: there are no figures for a GPU named {name!r}. "
+        f"Give --gpu the nearest of: {', '.join(gpu.name for gpu in GPUS)}."
+    )
+
+
+def peak_flops(device_name: str) -> float | None:
+    """The denominator of MFU, whatever the run's precision. None for a device that is not in the table."""
+    gpu = find_gpu(device_name)
+    return gpu.flops if gpu else None
