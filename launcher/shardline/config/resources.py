@@ -1,10 +1,62 @@
 """The `resources` section."""
 
-from shardline.config.values import Count, Section
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Self
+
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, field_validator, model_validator
+
+from shardline.config.values import TEXT, Count, Duration, Section
+
+MEBIBYTES = {"m": 1, "g": 1 << 10, "t": 1 << 20}
+
+
+def mebibytes(value: Any) -> int:
+    """Reads 512M, 64G, 64Gi and 1.5TB, all as powers of two. A bare number could mean any unit."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)\s*([mgt])i?b?", str(value).strip().lower())
+    size = int(Decimal(found[1]) * MEBIBYTES[found[2]]) if found else 0
+    if not size:
+        raise ValueError("expected a size with its unit, such as 512M, 64G or 1.5T")
+    return size
+
+
+def memory_text(size: int) -> str:
+    return f"{size}M" if size % 1024 else f"{size // 1024}G"
+
+
+Memory = Annotated[int, PlainValidator(mebibytes), PlainSerializer(memory_text), WithJsonSchema(TEXT)]
+"""In MiB."""
 
 
 class Resources(Section):
     nodes: Count = 1
     """The number of machines."""
     per_node: Count | None = None
-    """Ranks on each node, one per GPU. The default is all its GPUs, or 1 without any."""
+    """Ranks on each node, one per GPU. The default is all its GPUs, or 1; a scheduler is asked for 1."""
+    gpu: str | None = None
+    """What to ask a scheduler for: a type such as `h100`, `any` or `none`. The default is the site's."""
+    cpus: Count | None = None
+    """CPU cores to ask for on each node."""
+    memory: Memory | None = None
+    """Host memory to ask for on each node, such as `256G`."""
+    time: Duration | None = None
+    """The time limit of one Slurm allocation, such as `4h`. The run is requeued until it has finished."""
+    min_time: Duration | None = None
+    """Slurm may shorten `time` down to this, if the job can then start sooner."""
+
+    @field_validator("gpu")
+    @classmethod
+    def _gpu_type(cls, name: str) -> str:
+        # Schedulers tell types apart by letter case.
+        word = {"true": "any", "false": "none"}.get(name.lower(), name.lower())
+        if name.isdigit() and len(name) < 3:
+            raise ValueError("expected a type such as h100, any or none; per_node sets the number of GPUs")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+            raise ValueError("expected a type such as h100, any or none")
+        return word if word in ("any", "none") else str(name)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.time and self.min_time and self.min_time > self.time:
+            raise ValueError("min_time is longer than time; lower it")
+        return self

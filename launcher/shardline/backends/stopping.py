@@ -1,0 +1,59 @@
+"""Stopping whichever job has a run folder, or waits for it."""
+
+import sys
+import time
+
+from shardline.backends import slurm
+from shardline.backends.submission import last_submit
+from shardline.errors import Exit, UserError
+from shardline.run.attempts import last_attempt
+from shardline.run.checkpoints import saved_steps
+from shardline.run.folder import RunFolder
+
+PATIENCE = 600.0
+
+
+def request(folder: RunFolder) -> bool:
+    """Returns whether there was a job to stop. The request stands either way, for one that is restarting."""
+    attempt, submitted, queued = last_attempt(folder), last_submit(folder), slurm.job_state(folder)
+    holder, alive = attempt and attempt.holder(), _alive(folder)
+    # The request names its job, so that it does not bind one that the user starts later.
+    if holder and alive:
+        job = holder.job
+    elif queued and queued.active:
+        job = queued.job
+    elif submitted and (not holder or submitted["time"] > holder.started):
+        job = submitted["job"]
+    else:
+        job = holder.job if holder else None
+    try:
+        folder.request_stop(job)
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder.path}: {error.strerror}. Stop it as its owner.") from None
+    if queued and queued.active:
+        slurm.withdraw(folder, queued, holds_folder=alive and job == queued.job)
+    return alive or bool(queued and queued.active)
+
+
+def see_out(folder: RunFolder) -> bool:
+    """Waits for the job's end and says how it went. Returns whether its work is safe."""
+    deadline, pause, was_alive = time.monotonic() + PATIENCE, 0.2, _alive(folder)
+    while _alive(folder) or ((queued := slurm.job_state(folder)) and queued.active):
+        if time.monotonic() > deadline:
+            print(f"{folder.path} has not stopped yet. See `shardline status`.", file=sys.stderr)
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.2, 3)
+    attempt, step = last_attempt(folder), max(saved_steps(folder), default=None)
+    ending = attempt.ending() if attempt and was_alive else None
+    if ending and ending.exit_code not in (None, Exit.FINISHED, Exit.STOPPED):
+        print(f"{folder.path} has ended: {ending.detail}", file=sys.stderr)
+        return False
+    saved = "It has no checkpoint yet." if step is None else f"Its newest checkpoint is of step {step}."
+    print(f"{folder.path} has stopped. {saved}")
+    return True
+
+
+def _alive(folder: RunFolder) -> bool:
+    attempt = last_attempt(folder)
+    return bool(attempt and attempt.alive())
