@@ -1,14 +1,85 @@
 """The `log` section."""
 
-from shardline.config.values import Count, Section
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from shardline.config.values import Count, Duration, Section, Texts, Whole, listed
+
+
+class Prometheus(Section):
+    port: Count | None = None
+    """Serve `/metrics` at this port on each node."""
+    address: str = "127.0.0.1"
+    """The address to serve at. `0.0.0.0` lets other machines scrape."""
+    textfile: str | None = None
+    """A folder of node_exporter's textfile collector, or a `.prom` file in one, to write the metrics to."""
+    pushgateway: str | None = None
+    """The URL of a Pushgateway to push the metrics to."""
+    every: Duration = Field("15s", validate_default=True)
+    """The time between writes of the textfile, and between pushes."""
+
+    @field_validator("port")
+    @classmethod
+    def _port(cls, port: int | None) -> int | None:
+        if port and port > 65535:
+            raise ValueError("expected a port from 1 to 65535")
+        return port
+
+    @field_validator("pushgateway")
+    @classmethod
+    def _url(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        url = urlsplit(given if "://" in given else f"http://{given}")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("expected a URL such as http://gateway:9091")
+        if url.username:
+            raise ValueError("expected a URL without a user or password, since the run file is stored")
+        return url.geturl().rstrip("/").removesuffix("/metrics")
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.port or self.textfile or self.pushgateway)
+
+
+class Wandb(Section):
+    project: str
+    """The project to log to. The key comes from `WANDB_API_KEY` or `wandb login`."""
+    entity: str | None = None
+    """The team or user that owns the project."""
+    group: str | None = None
+    """A group for related runs, such as those of a sweep."""
+    tags: Texts = []
+    """Tags for the run."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` writes to `wandb/` in the run folder, for `wandb sync`. The default is `WANDB_MODE`."""
+
+
+class Profile(Section):
+    start: Count
+    """The first step to trace."""
+    steps: Count = 3
+    """How many steps to trace."""
+    ranks: Annotated[list[Whole], BeforeValidator(listed)] = [0]
+    """The ranks to trace."""
 
 
 class Log(Section):
     every: Count = 10
-    """Steps between lines of metrics.jsonl. The first and last steps are always logged."""
+    """Steps between lines of metrics.jsonl. The last step, and evaluated or skipped ones, always get one."""
     layers: bool = False
     """Print the parameters of each layer at the start."""
     gradients: bool = False
-    """Log each layer's gradient statistics to TensorBoard."""
+    """Log each layer's gradient statistics to TensorBoard, and to Weights & Biases if that is on."""
     tensorboard: bool = True
     """Write the curves to `tensorboard/` in the run folder."""
+    prometheus: Prometheus = Field(default_factory=Prometheus)
+    """Metrics for Prometheus. They are off until `port`, `textfile` or `pushgateway` is set."""
+    wandb: Wandb | None = None
+    """Also log to Weights & Biases, which needs the `wandb` extra."""
+    profile: Profile | None = None
+    """Write a torch profiler trace of some steps to `profiles/` in the run folder."""
+    peak_tflops: float | None = Field(None, gt=0)
+    """One GPU's peak dense TFLOP/s, for MFU. The default is the maker's figure, for the GPUs we know."""
