@@ -106,7 +106,7 @@ def vocab_size(run: Run) -> int:
     """How many token ids the model has."""
     config, tokenizer = model_config(run), load_tokenizer(run)
     size = run.model.vocab_size or _text_part(config or {}).get("vocab_size")
-    if tokenizer and size and tokenizer.vocab_size > size:
+    if tokenizer and size and tokenizer.needed_size > size:
         raise UserError(
             f"The tokenizer has {tokenizer.vocab_size:,} ids, but the model's vocabulary has only {size:,}. "
             "Use the model's own tokenizer, or raise vocab_size."

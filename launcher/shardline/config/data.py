@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from shardline.config.values import NUMBER, TEXT, Count, Section, Whole, listed, schema
 
@@ -59,15 +59,21 @@ class Instructions(Section):
     loss: Literal["answers", "all"] = "answers"
     """Train on the answers and their end-of-turn tokens, or on every token."""
     separator: str = "\n\n"
-    """What joins an instruction and its input. Write a tab as `"\\t"`, in double quotes."""
+    """What joins an instruction and its input. Write a tab as `\\t` and a line break as `\\n`."""
     eos: bool = False
     """End each example with the end-of-text token, after the last end of turn."""
     max_prompt: Count | None = None
     """Tokens kept of the prompt, when an example is longer than `max_prompt` plus `max_answer`."""
     max_answer: Count | None = None
-    """Tokens kept of the answer in that case. If only one limit is set, the other is the rest of the sample."""
+    """Tokens kept of the answer in that case. With one limit set, the other is the rest of the sample."""
     pack: bool = True
     """Put a step's short examples side by side, with no attention between them. `false` pads each."""
+
+    @field_validator("separator")
+    @classmethod
+    def _unescaped(cls, separator: str) -> str:
+        """YAML reads these escapes only in double quotes."""
+        return separator.replace("\\t", "\t").replace("\\n", "\n")
 
 
 def _section_or_switch(value: Any) -> Any:
@@ -157,6 +163,6 @@ class Data(Section):
                     raise ValueError(f"{key} does not apply to instructions; remove it")
             if (examples.max_prompt or 1) + (examples.max_answer or 1) > self.seq_len + 1:
                 raise ValueError(
-                    f"max_prompt and max_answer do not fit in seq_len ({self.seq_len}); lower them or raise it"
+                    f"max_prompt and max_answer exceed seq_len ({self.seq_len}); lower them or raise it"
                 )
         return self

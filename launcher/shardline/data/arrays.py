@@ -19,6 +19,7 @@ class Array(NamedTuple):
     file_size: int
     offset: int
     dtype: str
+    """Spelled as `<u2` is."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes."""
@@ -35,23 +36,49 @@ class Array(NamedTuple):
         return cls(path, file_size, offset, dtype, tuple(shape), tuple(strides))
 
     @property
+    def width(self) -> int:
+        return int(self.dtype[2])
+
+    @property
     def is_dense(self) -> bool:
-        return self == self.dense(*self[:5])
+        width = self.width
+        return self.strides == ((width,) if len(self.shape) == 1 else (width * self.shape[1], width))
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * self.width
 
     @property
     def end(self) -> int:
         """The offset after the last byte that it uses."""
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset + (last + np.dtype(self.dtype).itemsize if self.nbytes else 0)
+        return self.offset + (last + self.width if self.nbytes else 0)
 
     def open(self, scattered: bool = False) -> np.ndarray:
         """A read-only view. The map and its descriptor close with the last reference to it."""
         if not self.nbytes:
             return np.empty(self.shape, self.dtype)
+        descriptor = self._descriptor()
+        try:
+            mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        finally:
+            os.close(descriptor)
+        if scattered:
+            mapped.madvise(mmap.MADV_RANDOM)  # or each sample pulls megabytes of its neighbours off the disk
+        return np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Those tokens or rows of a dense array, with one read and no map."""
+        shape = (stop - start, *self.shape[1:])
+        step = self.strides[0]
+        descriptor = self._descriptor()
+        try:
+            data = os.pread(descriptor, shape[0] * step, self.offset + start * step)
+        finally:
+            os.close(descriptor)
+        return np.ndarray(shape, self.dtype, data, 0, self.strides)
+
+    def _descriptor(self) -> int:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except (FileNotFoundError, PermissionError) as error:
@@ -59,39 +86,32 @@ class Array(NamedTuple):
                 f"{self.path}: cannot read it ({error.strerror}). Every node must see the data and "
                 "data.cache at the same paths; if the file was removed, start the run again."
             ) from None
-        try:
-            mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        except ValueError:  # it is empty
-            mapped = None
-        finally:
+        if (size := os.lseek(descriptor, 0, os.SEEK_END)) != self.file_size:
             os.close(descriptor)
-        if mapped is None or len(mapped) != self.file_size:
             raise UserError(
-                f"{self.path} had {self.file_size:,} bytes when the run started, and now has "
-                f"{len(mapped or b''):,}. Restore it; data must not change under a run."
+                f"{self.path} had {self.file_size:,} bytes when the run started, and now has {size:,}. "
+                "Restore it; data must not change under a run."
             )
-        if scattered:
-            mapped.madvise(
-                mmap.MADV_RANDOM
-            )  # or each sample would pull megabytes of its neighbours off the disk
-        return np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+        return descriptor
 
 
 class Maps:
-    """Callers copy what they read, so that at most MAX_OPEN files are open."""
-
     def __init__(self, scattered: bool) -> None:
         self._scattered = scattered
         self._views: dict[int, np.ndarray] = {}
         self._reads = 0
 
-    def view(self, array: Array) -> np.ndarray:
+    def take(self, array: Array, start: int, stop: int) -> np.ndarray:
+        """A copy of those tokens or rows, as int64."""
         self._reads += 1
         if self._reads % MAX_READS == 0:
             self._views.clear()
         view = self._views.get(id(array))
         if view is None:
             if len(self._views) >= MAX_OPEN:
+                # Mapping a file for a single sample costs several times as much as reading the sample.
+                if self._scattered and array.is_dense:
+                    return array.read(start, stop).astype(np.int64)
                 del self._views[next(iter(self._views))]
             view = self._views[id(array)] = array.open(self._scattered)
-        return view
+        return view[start:stop].astype(np.int64)

@@ -86,9 +86,7 @@ def parse_entry(path: Path, text: bytes) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
     if version > VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this Shardline reads up to {VERSION}. Upgrade Shardline."
-        )
+        raise UserError(f"{path} has version {version}, from a newer Shardline. Upgrade this one.")
     return dict(entry)
 
 

@@ -1,9 +1,9 @@
 """Renders a conversation with a chat template, and finds where its answers are."""
 
 import json
-import os
 import re
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -48,7 +48,7 @@ class Chat:
             probe = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}])
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
-                f"The chat template, line {error.lineno}: {error.message}. Correct data.instructions.template."
+                f"The chat template, line {error.lineno}: {error.message}. Set data.instructions.template."
             ) from None
         except Malformed as problem:
             raise UserError(
@@ -79,7 +79,8 @@ class Chat:
         """How much of the template's text after an answer the model must produce to end it."""
         if marker := self._marker.match(following):
             return marker.end()
-        shared = os.path.commonprefix([following, self._closing])
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(following, self._closing, strict=False))
+        shared = "".join(char for char, _ in pairs)
         return len(shared.rstrip() or shared)
 
     def _by_marks(self, text: str, turns: list[Turn], tools: Any) -> list[Span] | None:
@@ -118,8 +119,8 @@ class Chat:
                 end = found + len(self.end_of_turn)
             if end < 0 or not text.startswith(prompt):
                 raise Malformed(
-                    f"the chat template rewrites the text before turn {number + 1}, so the answer cannot be found; "
-                    "set another in data.instructions.template"
+                    f"the chat template rewrites the text before turn {number + 1}, so the answer "
+                    "cannot be found; set another in data.instructions.template"
                 )
             spans.append((len(prompt), end))
         return spans

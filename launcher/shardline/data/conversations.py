@@ -71,7 +71,8 @@ class Conversations:
         name = self._name[key]
         if name not in record:
             raise Malformed(
-                f"there is no field {name!r}, only {describe(list(record))}; set data.instructions.fields.{key}"
+                f"there is no field {name!r}, only {describe(list(record))}; "
+                f"set data.instructions.fields.{key}"
             )
         value = record[name]
         if type(value) is int:  # the answer to a sum

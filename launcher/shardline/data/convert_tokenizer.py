@@ -5,7 +5,9 @@ model will be given later. It is asked once, in a process of its own that keeps 
 """
 
 import json
+import os
 import sys
+import threading
 from pathlib import Path
 
 
@@ -27,7 +29,13 @@ def convert(source: str, out: str) -> None:
     Path(out, "facts.json").write_text(json.dumps(facts))
 
 
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         convert(*sys.argv[1:])
     except Exception as error:

@@ -31,7 +31,7 @@ class Corpus:
         def source(shards: list[Shard], side: Side) -> Source:
             return Source(shards, side, data.seq_len, index.vocab_size, data.pad_id)
 
-        self._weights = [entry.weight or 1 for entry in data.train] if data.weighted else [1]
+        self._weights: list[float] = [entry.weight or 1 for entry in data.train] if data.weighted else [1]
         paths = [entry.path for entry in data.train]
         self._names = (
             paths if data.weighted else [paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")]

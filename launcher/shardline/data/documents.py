@@ -18,6 +18,7 @@ SLACK = 1 << 12
 CONTEXT = 16
 # Where tokenizers part a text anyway, best first.
 CUTS = [re.compile(cut) for cut in (r"(?<=\w)(?= \w)", r"(?<=\S\n)(?=\S)", r"(?<=\w)(?=[^\w\s'|>])")]
+JSON_LINE = re.compile(r'\s*\{ ?"\w+" ?:.*\}$', re.MULTILINE)
 
 
 class Part(NamedTuple):
@@ -51,6 +52,7 @@ class Documents:
                 "Name one in data.eos_token, or set data.special_tokens: false."
             )
         self._tokenizer, self._min_chars = tokenizer, data.min_chars
+        self._by_ending = data.format == "auto"
         self._closing = [tokenizer.eos_id] if data.special_tokens else []
         self.dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
         self.recipe = ["documents", tokenizer.fingerprint, data.min_chars, data.special_tokens]
@@ -94,6 +96,11 @@ class Documents:
     def _plain(self, reader: Reader) -> Iterator[Part]:
         chunks, start = reader.text(), ""
         for chunk in chunks:
+            if self._by_ending and not start and JSON_LINE.match(chunk):
+                raise UserError(
+                    f"{reader.file.path} looks like JSONL, but its name says plain text. "
+                    "Set data.format to jsonl, or to text."
+                )
             start += chunk
             if len(start) >= self._min_chars:
                 yield from parts(chain([start], chunks))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +19,8 @@ from shardline.data.records import Reader
 BATCH_CHARS = 1 << 18
 TARGET = 1 << 31  # in an example's tokens, this bit marks the ones that are trained on
 MAX_FOOTER = 1 << 16
-STEP = 1 << 20
+STEP = 1 << 18
+PIECES_FOOTER = struct.Struct("<qq")  # the version and the number of rows, as one more row
 
 
 class Encoded(NamedTuple):
@@ -34,6 +36,8 @@ class Entry(NamedTuple):
     """The offset of each document, and of the end."""
     fingerprint: str
     """Of the tokens, so that compressing a file or changing its line ends does not stop a resume."""
+    largest: int
+    """The largest id."""
     counts: dict[str, int]
     first_skipped: str
 
@@ -42,8 +46,8 @@ def write_encoded(path: Path, dtype: str, batches: Iterable[Encoded], reader: Re
     """`reader` has counted what it left out by the time that the batches end."""
     hashes = xxhash.xxh3_64(), xxhash.xxh3_64()
     counts: Counter[str] = Counter()
-    tokens = documents = 0
-    with publish(path) as file, tempfile.SpooledTemporaryFile(1 << 20, dir=path.parent) as borders:
+    tokens = documents = largest = 0
+    with publish(path) as file, tempfile.SpooledTemporaryFile(1 << 20, dir=str(path.parent)) as borders:
         borders.write(bytes(8))
         for batch in batches:
             blocks = batch.tokens.astype(dtype, copy=False), np.array(batch.ends, "<i8") + tokens
@@ -52,6 +56,7 @@ def write_encoded(path: Path, dtype: str, batches: Iterable[Encoded], reader: Re
                 state.update(block.data)
             tokens += len(batch.tokens)
             documents += len(batch.ends)
+            largest = max(largest, int((batch.tokens & np.uint32(TARGET - 1)).max(initial=0)))
             counts.update(batch.counts)
         file.write(bytes(-file.tell() % 8))
         borders.seek(0)
@@ -63,6 +68,7 @@ def write_encoded(path: Path, dtype: str, batches: Iterable[Encoded], reader: Re
             "tokens": tokens,
             "documents": documents,
             "fingerprint": "".join(state.hexdigest() for state in hashes),
+            "largest": largest,
             "counts": counts + reader.counts,
             "first_skipped": reader.first_skipped[:1000],
         }
@@ -84,19 +90,33 @@ def read_encoded(path: Path) -> Entry | None:
     borders = Array.dense(str(path), size, tokens.end + -tokens.end % 8, "<i8", (footer["documents"] + 1,))
     if borders.end + 1 + len(line) != size:
         return None
-    return Entry(tokens, borders, footer["fingerprint"], footer["counts"], footer["first_skipped"])
+    return Entry(tokens, borders, *(footer[key] for key in Entry._fields[2:]))
 
 
-def piece_borders(borders: Array, seq_len: int) -> Array:
-    """How many pieces lie before each document. It is a file of its own, so seq_len needs no new tokens."""
+def piece_table(borders: Array, seq_len: int) -> Array:
+    """Where each piece begins and ends. It is a file of its own, so a new seq_len needs no new tokens."""
     path = Path(borders.path).with_suffix(f".pieces-{seq_len}")
-    if not path.exists() or path.stat().st_size != borders.nbytes:
+    if (rows := _whole_rows(path)) is None:
+        rows = 0
         with publish(path) as file:
-            file.write(bytes(8))
-            total = 0
-            for start in range(0, borders.shape[0] - 1, STEP):
-                targets = np.maximum(np.diff(borders.open()[start : start + STEP + 1]) - 1, 0)
-                before = np.cumsum(-(-targets // seq_len), dtype="<i8") + total
-                file.write(before.data)
-                total = int(before[-1])
-    return Array.dense(str(path), borders.nbytes, 0, "<i8", borders.shape)
+            for first in range(0, borders.shape[0] - 1, STEP):
+                edges = borders.open()[first : first + STEP + 1]
+                counts = -(-np.maximum(np.diff(edges) - 1, 0) // seq_len)
+                after = np.cumsum(counts)
+                for piece in range(0, int(after[-1]), STEP):
+                    pieces = np.arange(piece, min(piece + STEP, int(after[-1])))
+                    documents = after.searchsorted(pieces, "right")
+                    starts = edges[documents] + (pieces - after[documents] + counts[documents]) * seq_len
+                    ends = np.minimum(starts + seq_len + 1, edges[documents + 1])
+                    file.write(np.column_stack([starts, ends]).astype("<i8").tobytes())
+                rows += int(after[-1])
+            file.write(PIECES_FOOTER.pack(VERSION, rows))
+    return Array.dense(str(path), (rows + 1) * PIECES_FOOTER.size, 0, "<i8", (rows, 2))
+
+
+def _whole_rows(path: Path) -> int | None:
+    if not path.exists() or (rows := path.stat().st_size // PIECES_FOOTER.size - 1) < 0:
+        return None
+    with path.open("rb") as file:
+        file.seek(rows * PIECES_FOOTER.size)
+        return rows if file.read() == PIECES_FOOTER.pack(VERSION, rows) else None

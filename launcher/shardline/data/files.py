@@ -26,7 +26,7 @@ COMPRESSION = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 TOKENS = ("bin", "npy", "pt")
 RECORDS = ("jsonl", "json", "parquet")
 # Read as plain text, these would train on their markup or their bytes.
-NOT_TEXT = (".csv", ".tsv", ".xlsx", ".arrow", ".npz", ".pkl", ".h5", ".safetensors", ".idx", ".zip", ".tar", ".tgz", ".pdf", ".docx")  # fmt: skip
+NOT_TEXT = re.compile(r"\.(csv|tsv|xlsx|arrow|npz|pkl|h5|safetensors|idx|zip|tar|tgz|pdf|docx)")
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def list_files(run: Run) -> Listing:
     for files in sources:
         if isinstance(data.validation, float) and (twice := trained & {file.path for file in files}):
             raise UserError(
-                f"data.train: {min(twice)} is in two sources, so one could train on what the other holds out. "
-                "Name it once."
+                f"data.train: {min(twice)} is in two sources, so one could train on what the other "
+                "holds out. Name it once."
             )
         trained.update(file.path for file in files)
     if both := [file.path for file in validation if file.path in trained]:
@@ -161,7 +161,7 @@ def _why_nothing(pattern: str) -> str:
 
 def _format(path: str, chosen: str) -> str:
     ending, compression = endings(path)
-    if chosen == "auto" and ending in NOT_TEXT:
+    if chosen == "auto" and NOT_TEXT.fullmatch(ending):
         raise UserError(
             f"{path}: {ending} files are not read. Convert it to JSONL, Parquet or .npy, "
             "or set data.format: text if its characters are what you want to train on."

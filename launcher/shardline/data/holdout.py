@@ -1,6 +1,7 @@
 """Splits a fraction of a source off for validation."""
 
 import math
+from bisect import bisect_left
 from fractions import Fraction
 
 from shardline.data.shards import Shard, sample_counts
@@ -13,7 +14,7 @@ def hold_out(shards: list[Shard], fraction: float, seq_len: int, plain: set[str]
     too much, as with one long text, those files give their ends instead.
     """
     total = sum(_samples(shard, seq_len) for shard in shards)
-    least = Fraction(seq_len + 1, seq_len) if any(shard.kind == "packed" for shard in shards) else 1
+    least = Fraction(seq_len + any(shard.kind == "packed" for shard in shards), seq_len)
     share = min(max(Fraction(str(fraction)), least / total), Fraction(1))
     whole = _split(shards, share, seq_len, set())
     too_much = sum(sample_counts(whole, "held", seq_len)) > 2 * share * total
@@ -36,12 +37,19 @@ def _split(shards: list[Shard], share: Fraction, seq_len: int, cut: set[str]) ->
         owed += share * size
         per_sample = seq_len if shard.kind == "packed" else 1
         held = max(0, math.ceil(min(owed, size) * per_sample))
-        borders = shard.pieces or shard.borders
-        if held and borders and shard.kind != "examples" and shard.path not in cut:
-            view = borders.open(scattered=True)
-            held = shard.units - int(view[view.searchsorted(shard.units - held, "right") - 1])
+        if held and shard.kind in ("packed", "pieces") and shard.path not in cut:
+            held = shard.units - _document_start(shard, shard.units - held)
         owed -= Fraction(held, per_sample)
         if held and shard.kind == "windows":
             held = held * seq_len + 1  # with its own first token, so that the two sides share none
         result.append(shard._replace(held=held))
     return result
+
+
+def _document_start(shard: Shard, unit: int) -> int:
+    """The first token or piece of the document that holds this one."""
+    assert shard.borders
+    borders = shard.borders.open(scattered=True)
+    starts = shard.pieces.open(scattered=True)[:, 0] if shard.pieces else None
+    token = int(borders[borders.searchsorted(unit if starts is None else starts[unit], "right") - 1])
+    return token if starts is None else bisect_left(starts, token)

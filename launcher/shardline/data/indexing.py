@@ -6,7 +6,7 @@ from shardline.config.data import Data
 from shardline.config.schema import Run
 from shardline.data.arrays import Array
 from shardline.data.cache import cache_folder
-from shardline.data.encoded import Entry, piece_borders
+from shardline.data.encoded import Entry, piece_table
 from shardline.data.files import TOKENS, File, Listing, no_tokenizer
 from shardline.data.holdout import hold_out
 from shardline.data.index import Index
@@ -41,6 +41,12 @@ def build_index(
     arrays, scanned = survey_tokens(cache, ready, dtype, vocab_size, scan_all)
     shards = {file: _ready_made(file, *found, data.seq_len) for file, found in arrays.items()}
     entries = tokenized(cache, texts, data, tokenizer) if texts and tokenizer else {}
+    for file, entry in entries.items():
+        if entry.largest >= vocab_size:
+            raise UserError(
+                f"{file.path} holds the tokenizer's added token {entry.largest}, which is outside the "
+                f"model's vocabulary (0 to {vocab_size - 1}). Remove it from the text, or raise vocab_size."
+            )
     shards |= {file: _from_text(file, entry, data) for file, entry in entries.items()}
 
     notes = listing.notes + _left_out(entries)
@@ -76,7 +82,13 @@ def build_index(
     if validation:
         _require_samples("data.validation", validation, data, notes)
     return Index(
-        made_from, tokenizer and tokenizer.fingerprint, vocab_size, scanned, notes, sources, validation
+        made_from,
+        tokenizer.fingerprint if tokenizer else None,
+        vocab_size,
+        scanned,
+        notes,
+        sources,
+        validation,
     )
 
 
@@ -98,8 +110,8 @@ def _from_text(file: File, entry: Entry, data: Data) -> Shard:
         return Shard(file.path, "examples", entry.fingerprint, borders.shape[0] - 1, tokens, borders)
     if data.documents == "pack":
         return Shard(file.path, "packed", entry.fingerprint, tokens.shape[0], tokens, borders)
-    pieces = piece_borders(borders, data.seq_len)
-    return Shard(file.path, "pieces", entry.fingerprint, int(pieces.open()[-1]), tokens, borders, pieces)
+    pieces = piece_table(borders, data.seq_len)
+    return Shard(file.path, "pieces", entry.fingerprint, pieces.shape[0], tokens, borders, pieces)
 
 
 def _left_out(entries: dict[File, Entry]) -> list[str]:
@@ -121,7 +133,7 @@ def _require_samples(key: str, shards: list[Shard], data: Data, notes: list[str]
     if not sum(counts):
         problem = "has no samples. Check the file, and the keys that select from it"
         if shards[0].kind in ("windows", "packed") and any(shard.units for shard in shards):
-            problem = f"has fewer than the {data.seq_len + 1:,} tokens of one sample. Add data, or lower data.seq_len"
+            problem = f"has under {data.seq_len + 1:,} tokens, or one sample. Add data, or lower data.seq_len"
         raise UserError("\n".join([f"{key}: {_named(shards)} {problem}.", *notes]))
     if unused := [
         shard for shard, count in zip(shards, counts, strict=True) if not count and shard.kind != "packed"

@@ -1,4 +1,4 @@
-"""Ordered work on threads. Tokenizing, hashing and reading release the GIL, and threads die with the process."""
+"""Ordered work on threads: tokenizing, hashing and reading release the GIL, and a kill leaves no worker."""
 
 import os
 from collections import deque
@@ -19,7 +19,7 @@ def cores() -> int:
 def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """Like `map`, looking only a few items ahead. If `items` finds a fault, the results before it still come."""
+    """Like `map`, looking a few items ahead. If `items` finds a fault, the results before it still come."""
     pool = ThreadPoolExecutor(threads)
     waiting: deque[Future[Result]] = deque()
     fault = None

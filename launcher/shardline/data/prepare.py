@@ -65,7 +65,8 @@ def _checked_files(run: Run) -> Listing:
         )
     if data.start_shard > len(listing.sources[0]):
         raise UserError(
-            f"data.start_shard is {data.start_shard}, but data.train has {len(listing.sources[0])} file(s). Lower it."
+            f"data.start_shard is {data.start_shard}, "
+            f"but data.train has {len(listing.sources[0])} file(s). Lower it."
         )
     return listing
 

@@ -20,7 +20,7 @@ class Shard(NamedTuple):
     borders: Array | None = None
     """The tokens before each document."""
     pieces: Array | None = None
-    """The pieces before each document."""
+    """The first token of each piece, and the one after its last."""
     held: int = 0
     """How many of the units are split off for validation: the last ones, or for examples, evenly spread."""
 

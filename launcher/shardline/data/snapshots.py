@@ -28,6 +28,7 @@ PATTERNS: dict[Part, tuple[str, ...]] = {
     "weights": ("model*.safetensors", "model.safetensors.index.json"),
 }
 OLD_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+ELSEWHERE = "`shardline prepare` where the hub can be reached, with HF_HOME at a folder that all nodes see"
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -51,10 +52,7 @@ def locate(run: Run, key: str, name: str, part: Part) -> Path:
     if folder := _cached(name, pin, part):
         return folder
     if part == "weights":
-        raise UserError(
-            f"{key}: the weights of {name} are not on this machine. Run `shardline prepare` where the hub "
-            "can be reached, with HF_HOME set to a folder that every node sees."
-        )
+        raise UserError(f"{key}: the weights of {name} are not on this machine. Run {ELSEWHERE}.")
     return _download(key, name, pin.get("commit") or _revision(run, name), part)
 
 
@@ -160,10 +158,8 @@ def _snapshot(key: str, name: str, revision: str, patterns: tuple[str, ...]) -> 
             raise  # worth a retry
         problem = f"is no local path, and the hub refuses it (HTTP {status}). Check the name and HF_TOKEN"
     except OSError as error:
-        problem = (
-            f"is no local path, and cannot be downloaded ({str(error).partition(chr(10))[0]}). Check the name, or "
-            "run `shardline prepare` where the hub can be reached, with HF_HOME set to a folder that every node sees"
-        )
+        reason = str(error).partition("\n")[0]
+        problem = f"is no local path, and cannot be downloaded ({reason}). Check the name, or run {ELSEWHERE}"
     else:
         if folder.is_dir():
             return folder

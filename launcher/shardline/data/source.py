@@ -46,15 +46,16 @@ class Source:
         first, trained = self._firsts[number], None
         if shard.kind == "windows":
             start = first + index * length
-            tokens = maps.view(shard.tokens)[start : start + length + 1].astype(np.int64)
+            tokens = maps.take(shard.tokens, start, start + length + 1)
         elif shard.kind == "rows":
             start = first + index
-            tokens = maps.view(shard.tokens)[start].astype(np.int64)
+            tokens = maps.take(shard.tokens, start, start + 1)[0]
         elif shard.kind == "packed":
             start = (max(self._packed_before[number] - 1, 0) // length + index) * length
             tokens = self._packed(start, maps)
-        elif shard.kind == "pieces":
-            start, tokens = self._piece(shard, first + index, maps)
+        elif shard.pieces:
+            start, end = maps.take(shard.pieces, first + index, first + index + 1)[0].tolist()
+            tokens = maps.take(shard.tokens, start, end)
         else:
             start, tokens = self._example(shard, index, maps)
             trained = tokens[1:] >= TARGET
@@ -68,25 +69,14 @@ class Source:
         return Sample(tokens, trained)
 
     def _packed(self, start: int, maps: Maps) -> np.ndarray:
-        before = self._packed_before
-        tokens = np.empty(self._seq_len + 1, np.int64)
-        filled = 0
-        while filled <= self._seq_len:
+        before, end, runs = self._packed_before, start + self._seq_len + 1, []
+        while start < end:
             number = bisect_right(before, start) - 1
-            count = min(len(tokens) - filled, before[number + 1] - start)
+            count = min(end, before[number + 1]) - start
             at = self._firsts[number] + start - before[number]
-            tokens[filled : filled + count] = maps.view(self.shards[number].tokens)[at : at + count]
-            filled += count
+            runs.append(maps.take(self.shards[number].tokens, at, at + count))
             start += count
-        return tokens
-
-    def _piece(self, shard: Shard, index: int, maps: Maps) -> tuple[int, np.ndarray]:
-        assert shard.pieces and shard.borders
-        pieces, borders = maps.view(shard.pieces), maps.view(shard.borders)
-        document = int(pieces.searchsorted(index, "right")) - 1
-        start = borders.item(document) + (index - pieces.item(document)) * self._seq_len
-        end = min(start + self._seq_len + 1, borders.item(document + 1))
-        return start, maps.view(shard.tokens)[start:end].astype(np.int64)
+        return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
     def _example(self, shard: Shard, index: int, maps: Maps) -> tuple[int, np.ndarray]:
         assert shard.borders
@@ -95,6 +85,5 @@ class Source:
             example = index * shard.units // (shard.units - shard.held)
         else:
             example = -(-(index + 1) * shard.units // shard.held) - 1
-        borders = maps.view(shard.borders)
-        start, end = borders.item(example), borders.item(example + 1)
-        return start, maps.view(shard.tokens)[start:end].astype(np.int64)
+        start, end = maps.take(shard.borders, example, example + 2).tolist()
+        return start, maps.take(shard.tokens, start, end)

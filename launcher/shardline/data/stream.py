@@ -28,7 +28,7 @@ class Stream:
         return source.shards[source.shard_of(index)].path
 
     def shard(self, position: int) -> tuple[int, int]:
-        """The shard (from 1) that holds this sample, and how many there are. In a mix, those of its source."""
+        """This sample's shard (from 1), and how many there are. In a mix, those of its source."""
         if self._shuffle == "global":
             return 1, 1
         source, index = self._locate(position)

@@ -18,7 +18,7 @@ HEADER_BYTES = 1024
 
 
 def inspect(file: File, dtype: str, vocab_size: int) -> tuple[Array, str]:
-    """The file's array and its quick fingerprint, after a check of the sampled ids. `dtype` is for raw files."""
+    """The array and its quick fingerprint, after a check of the sampled ids. `dtype` is for raw files."""
     if file.size == 0:
         raise UserError(f"{file.path} is empty. Write it again, or remove it.")
     try:
@@ -119,7 +119,7 @@ def _check_layout(array: Array) -> None:
         )
     if array.end > array.file_size:
         raise UserError(
-            f"{array.path} is cut off: it has {array.file_size:,} of {array.end:,} bytes. Copy or write it again."
+            f"{array.path} is cut off: it has {array.file_size:,} of {array.end:,} bytes. Copy it again."
         )
 
 

@@ -27,6 +27,7 @@ BYTES = {
     "template": None,
     "adds_bos": False,
     "size": 257,
+    "plain_size": 256,
     "fingerprint": "bytes",
 }
 
@@ -54,6 +55,8 @@ class Tokenizer:
             [facts["ids"]["bos_token"]] if facts["adds_bos"] and data.special_tokens else []
         )
         """The ids that begin a document or an example."""
+        self.needed_size: int = max(facts["plain_size"], (self.eos_id or 0) + 1, (self.bos_id or 0) + 1)
+        """The ids that any text may need. Some models, such as Gemma 3, lack a few of the added ones."""
         self.fingerprint = digest(facts["fingerprint"], self.eos_id, facts["adds_bos"])
 
     @functools.cached_property
@@ -78,8 +81,14 @@ class Tokenizer:
         added = [token.content for token in self.backend.get_added_tokens_decoder().values()]
         return Chat(self.template, self.special, added)
 
+    @property
+    def stop_id(self) -> int | None:
+        """The id at which the continuation of a prompt ends."""
+        end_of_turn = self.backend.token_to_id(self.chat.end_of_turn.strip()) if self._instructions else None
+        return self.eos_id if end_of_turn is None else end_of_turn
+
     def encode(self, text: str) -> list[int]:
-        """A prompt as training presents it: the start of a document, or a user's turn that awaits its answer."""
+        """A prompt as training presents it: a document's start, or a user's turn that awaits its answer."""
         if self._instructions:
             ids = self.backend.encode(self.chat.render([{"role": "user", "content": text}], ask=True)).ids
         else:

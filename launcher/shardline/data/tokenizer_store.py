@@ -1,4 +1,4 @@
-"""Brings every kind of tokenizer into one form in the cache: a folder that transformers loads, and its facts."""
+"""Brings every tokenizer into one form in the cache: a folder that transformers loads, and its facts."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 
 from shardline.data import snapshots
-from shardline.data.cache import digest, partial_name, read_entry, write_entry, writing
+from shardline.data.cache import digest, partial_name, read_entry, turn, write_entry, writing
 from shardline.data.fingerprint import full_fingerprint
 from shardline.errors import UserError
 
@@ -46,8 +46,13 @@ def stored(source: Path, cache: Path) -> tuple[Path, dict[str, Any]]:
         source = source.parent
     files = snapshots.matching(source, snapshots.PATTERNS["tokenizer"]) if source.is_dir() else [source]
     folder = cache / "tokenizers" / digest([(file.name, full_fingerprint(str(file))) for file in files])
-    if facts := read_entry(folder / FACTS):
-        return folder, facts
+    if not (facts := read_entry(folder / FACTS)):
+        with turn(folder.parent, lambda: None):
+            facts = read_entry(folder / FACTS) or _store(source, files, folder)
+    return folder, facts
+
+
+def _store(source: Path, files: list[Path], folder: Path) -> dict[str, Any]:
     partial = partial_name(folder)
     try:
         with writing(partial):
@@ -61,7 +66,7 @@ def stored(source: Path, cache: Path) -> tuple[Path, dict[str, Any]]:
                     file.replace(folder / file.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return folder, facts
+    return facts
 
 
 def _lone(file: Path, out: Path) -> dict[str, Any]:
@@ -83,12 +88,15 @@ def _lone(file: Path, out: Path) -> dict[str, Any]:
 
 
 def _converted(source: Path, out: Path) -> dict[str, Any]:
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "shardline.data.convert_tokenizer", str(source), str(out)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "TRANSFORMERS_VERBOSITY": "error"},
-    )
+    watched, held = os.pipe()  # the child ends when this pipe closes, however we die
+    with open(watched) as stdin, open(held, "w"):
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "shardline.data.convert_tokenizer", str(source), str(out)],
+            stdin=stdin,
+            capture_output=True,
+            text=True,
+            env={**os.environ, "TRANSFORMERS_VERBOSITY": "error"},
+        )
     if done.returncode < 0:
         raise RuntimeError(f"loading the tokenizer was ended by signal {-done.returncode}")
     if done.returncode:
@@ -114,5 +122,6 @@ def _measured(file: Path, special: dict[str, str]) -> dict[str, Any]:
         == bos
         != backend.encode("a", add_special_tokens=False).ids[:1],
         "size": max(backend.get_vocab().values()) + 1,
+        "plain_size": max(backend.get_vocab(with_added_tokens=False).values(), default=0) + 1,
         "fingerprint": digest(model, spec["normalizer"], spec["pre_tokenizer"], added),
     }

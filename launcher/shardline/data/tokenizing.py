@@ -1,4 +1,4 @@
-"""Tokenizes the text files that the cache lacks: reading, tokenizing and writing overlap, across files too."""
+"""Tokenizes the files that the cache lacks. Reading, tokenizing and writing overlap, across files too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -72,4 +72,4 @@ def _write_all(readers: dict[Path, Reader], encoder: Encoder, advance: Callable[
     # The tokenizer spreads each batch over the cores; several at a time fill the gaps between them.
     with closing(in_order(encode, batches(), cores())) as results:
         for path, reader in readers.items():
-            write_encoded(path, encoder.dtype, iter(results.__next__, None), reader)  # type: ignore[arg-type]
+            write_encoded(path, encoder.dtype, iter(results.__next__, None), reader)
