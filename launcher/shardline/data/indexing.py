@@ -133,7 +133,7 @@ def _require_samples(key: str, shards: list[Shard], data: Data, notes: list[str]
     if not sum(counts):
         problem = "has no samples. Check the file, and the keys that select from it"
         if shards[0].kind in ("windows", "packed") and any(shard.units for shard in shards):
-            problem = f"has under {data.seq_len + 1:,} tokens, or one sample. Add data, or lower data.seq_len"
+            problem = f"has under {data.seq_len + 1:,} tokens, too few for a sample. Lower data.seq_len"
         raise UserError("\n".join([f"{key}: {_named(shards)} {problem}.", *notes]))
     if unused := [
         shard for shard, count in zip(shards, counts, strict=True) if not count and shard.kind != "packed"

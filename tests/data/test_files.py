@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shardline.data.files import list_files
+from shardline.data.prepare import check_data
+from shardline.errors import UserError
+
+
+@pytest.fixture
+def touch(tmp_path):
+    def make(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text("text")
+
+    return make
+
+
+def names(run):
+    return [Path(file.path).name for file in list_files(run).sources[0]]
+
+
+@pytest.mark.parametrize("train", ["d", "d/*.bin", "d/**", "d/**/*.bin", ["d/s1.bin", "d"]])
+def test_files_come_once_and_in_natural_order(touch, make_run, train):
+    touch("d/s10.bin", "d/s2.bin", "d/s1.bin", "d/.hidden.bin")
+    assert names(make_run(train)) == ["s1.bin", "s2.bin", "s10.bin"]
+
+
+def test_a_list_keeps_its_order_and_max_files_takes_the_first(touch, make_run):
+    touch("b/10.txt", "b/9.txt", "b/8.txt", "a/1.TXT")
+    assert names(make_run(["b", "a"], max_files=2)) == ["8.txt", "9.txt", "1.TXT"]
+
+
+def test_a_folder_says_what_it_leaves_out_and_a_glob_takes_any_ending(touch, make_run):
+    touch("d [1]/a.jsonl.gz", "d [1]/deep/b.jsonl", "d [1]/README.md", "code/x.py")
+    run = make_run("d [1]")
+    assert names(run) == ["a.jsonl.gz", "b.jsonl"]
+    assert "README.md" in list_files(run).notes[0]
+    assert [file.format for file in list_files(make_run("code/*.py")).files] == ["text"]
+
+
+def test_the_run_does_not_train_on_its_own_metrics(touch, make_run):
+    touch("a.jsonl", "runs/run/metrics.jsonl")
+    assert names(make_run("**/*.jsonl")) == ["a.jsonl"]
+
+
+def test_training_on_the_validation_file_gets_a_warning(touch, make_run):
+    touch("train.bin", "val.bin")
+    assert "val.bin is in both" in list_files(make_run("*.bin", validation="val.bin")).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "train", "keys", "message"),
+    [
+        ([], "*.jsonl", {}, r"data.train: no file matches .*\*.jsonl"),
+        (["a.txt"], "a.txt", {"validation": "b.txt"}, "data.validation: no file matches"),
+        (["d/a.md"], "d", {}, r"glob such as \*.md"),
+        (["d/a.jsonl", "d/notes.md"], "d/*", {}, "different kinds of file"),
+        (["a.csv"], "a.csv", {}, "Convert it"),
+        (["a.bin.gz"], "a.bin.gz", {}, "Decompress it"),
+        ([], "s3://bucket/a.bin", {}, "is a URL"),
+        (["a.txt"], "a.txt", {"vocab_size": 100}, "has no tokenizer"),
+        (["a.txt"], "a.txt", {"instructions": True}, "needs JSON, JSONL or Parquet"),
+        (["a.bin"], "a.bin", {"documents": "split"}, "apply to text"),
+        (["a.bin"], "a.bin", {"start_shard": 2}, "has 1 file"),
+        (["a.bin"], "a.bin", {"start_shard": 2, "shuffle": "global"}, "set shuffle: shard"),
+        (["a.bin"], [{"path": "a.bin", "weight": 1}, "a.bin"], {}, "weight to every entry"),
+        (["a.bin"], [{"path": "a.bin", "weight": 1}] * 2, {"validation": 0.1}, "in two sources"),
+    ],
+)
+def test_mistakes_are_found_without_reading_the_data(touch, make_run, files, train, keys, message):
+    touch(*files)
+    with pytest.raises(UserError, match=message):
+        check_data(make_run(train, **keys))
+
+
+def test_a_broken_link_and_a_pipe_are_named(tmp_path, make_run):
+    (tmp_path / "a.txt").symlink_to("gone")
+    os.mkfifo(tmp_path / "b.jsonl")
+    with pytest.raises(UserError, match=r"a.txt: cannot read it"):
+        check_data(make_run("*.txt"))
+    with pytest.raises(UserError, match="not a regular file"):
+        check_data(make_run("b.jsonl"))
+
+
+def test_the_quick_check_imports_nothing_heavy(touch, make_run, tmp_path):
+    touch("a.txt")
+    make_run("a.txt", seq_len=2)
+    code = (
+        "import sys, pathlib; from shardline.config.load import load_run;"
+        "from shardline.data import prepare; run = load_run(pathlib.Path('run.yaml'));"
+        "prepare.check_data(run); assert not {'numpy', 'tokenizers'} & set(sys.modules);"
+        "prepare.prepare(run); assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == 0
