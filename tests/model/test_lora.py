@@ -115,5 +115,3 @@ def test_merging_is_refused_where_it_would_change_the_model(tmp_path):
     run = own_run(lora={"targets": ["head"]})
     with pytest.raises(UserError, match="is tied to"):
         exported(run, make_learner(run), tmp_path / "a", merge=True)
-    with pytest.raises(UserError, match="this run has none"):
-        exported(own_run(), make_learner(own_run()), tmp_path / "b", merge=True)

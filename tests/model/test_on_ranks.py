@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardline.config.optimizer import Optimizer
 from shardline_training.data.batch import IGNORE
+from shardline_training.engine.settings import deepspeed_config
 from shardline_training.model.build import build
 from support.learners import (
     PLAIN,
@@ -77,6 +79,14 @@ def in_one_process(name):
         return [*steps, learner.eval()(make_batch(), score=True)[0].item()], first
 
 
+def as_if_large(setup):
+    """ZeRO-3 leaves small parameters whole, which would hide each use of one that it has let go of."""
+    config = deepspeed_config(setup)
+    config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    return config
+
+
+@patch("shardline_training.engine.engine.deepspeed_config", as_if_large)
 def under_the_engine(name, zero, recompute, precision):
     from shardline_training.engine.engine import Engine, partitioned
 

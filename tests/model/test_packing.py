@@ -44,11 +44,12 @@ def test_rounding_does_not_prevent_packing(precision):
     "run",
     [
         make_run(config=config_of("lfm2")),
+        make_run(config=config_of("roberta")),
         make_run(config=config_of("bloom")),
         make_run(config=config_of("llama"), attention="eager"),
         own_run(),
     ],
-    ids=["convolution", "own masks", "chosen attention", "factory"],
+    ids=["convolution", "shifted positions", "own masks", "chosen attention", "factory"],
 )
 def test_a_model_that_would_mix_examples_is_not_packed(run):
     assert not make_learner(run).check_packing()

@@ -10,6 +10,7 @@ from shardline.errors import UserError
 from shardline_training.data.batch import IGNORE, MicroBatch
 from support.learners import (
     CONFIGS,
+    SMALL_ENCODER,
     VOCAB,
     assert_near,
     config_of,
@@ -17,11 +18,12 @@ from support.learners import (
     make_batch,
     make_learner,
     make_run,
+    packed_and_padded,
     stock_model,
     summed_loss,
 )
 
-STOCK_ATTENTION = {"gpt_oss", "bloom"}
+STOCK_ATTENTION = {"gpt_oss", "bloom", "openai-gpt"}
 
 
 def initial(run):
@@ -51,7 +53,7 @@ def test_loss_and_gradients_equal_those_of_transformers(kind, tmp_path):
         assert learner(MicroBatch(batch.inputs, logits.argmax(-1)), score=True)[1] == batch.inputs.numel()
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "openai-gpt", "gemma3_text", "mixtral"])
 def test_random_weights_follow_the_distribution_of_transformers(kind):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -168,6 +170,20 @@ def test_the_router_loss_is_added_as_transformers_adds_it(tmp_path):
     with torch.no_grad():
         assert learner(batch, score=True)[0].item() == pytest.approx(summed_loss(output.logits, batch).item())
     assert learner(MicroBatch(batch.inputs, torch.full_like(batch.targets, IGNORE)))[0] == 0
+
+
+def test_a_model_that_also_sees_images_trains_its_text_part_alone(tmp_path):
+    from transformers import AutoModelForCausalLM, Gemma3Config
+
+    vision = SMALL_ENCODER | {"image_size": 8, "patch_size": 4}
+    config = Gemma3Config(text_config=CONFIGS["gemma3_text"], vision_config=vision, mm_tokens_per_image=1)
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path)
+    learner, (packed, padded) = make_learner(make_run(pretrained=str(tmp_path))), packed_and_padded()
+    summed_loss(model(padded.inputs).logits, padded).backward()
+    assert learner.check_packing()
+    reached = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    assert_near(gradients(learner, packed)[1], reached)
 
 
 def test_generation_is_greedy_and_ends_at_the_end_of_text(tmp_path):

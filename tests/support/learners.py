@@ -20,17 +20,19 @@ PLAIN = Setup("cpu", 1, 2, "fp32", 0, "none", "none", False)
 
 # Wide initial weights make attention matter, so that a wrong mask shows in the loss.
 BASE = {"vocab_size": VOCAB, "initializer_range": 0.2}
-SMALL = BASE | {
+SMALL_ENCODER = BASE | {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
-    "num_key_value_heads": 2,
 }
+SMALL = SMALL_ENCODER | {"num_key_value_heads": 2}
 MIXED = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 CONFIGS = {
     "llama": SMALL,
     "gpt2": BASE | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16},
+    "openai-gpt": BASE
+    | {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma": SMALL | {"head_dim": 8},
     "gemma2": SMALL | MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0},
     "gemma3_text": SMALL | MIXED,
@@ -40,9 +42,15 @@ CONFIGS = {
     "mixtral": SMALL | {"num_local_experts": 12, "num_experts_per_tok": 2},
     "gpt_oss": SMALL | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": BASE | {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "roberta": SMALL_ENCODER | {"is_decoder": True, "max_position_embeddings": 16},
+    "bamba": SMALL
+    | {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 4},
     "lfm2": SMALL | {"layer_types": ["conv", "full_attention"]},
 }
-STILL = {"gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
+STILL = {
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "roberta": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
 
 
 def config_of(kind, **changes):

@@ -17,10 +17,9 @@ from shardline_training.model.fp8 import check_fp8, use_fp8
 from shardline_training.model.learner import Learner
 from shardline_training.model.lora import add_adapters
 from shardline_training.model.prediction import Origin
+from shardline_training.model.state import DTYPES
 
 log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 def origin_of(run: Run, dtype: torch.dtype) -> Origin:
@@ -40,6 +39,9 @@ def build(run: Run, setup: Setup, partitioned: Callable[[], AbstractContextManag
     blocks = find_blocks(model, run.model.blocks)
     if run.model.lora:
         add_adapters(model, run.model.lora, blocks)
+        if setup.zero == 3 and hasattr(model, "enable_input_require_grads"):
+            # ZeRO-3 reduces the gradients of a block of experts only when its input gets one too.
+            model.enable_input_require_grads()  # type: ignore[operator]
     if setup.precision == "fp8":
         use_fp8(model, blocks)
     _tune(model, list(blocks.values()), run, setup)

@@ -11,8 +11,14 @@ from shardline import hub
 from shardline.config.schema import Run
 from shardline.data.tokenizer import load_tokenizer
 from shardline.errors import UserError
+from shardline.run.changes import as_lines, differences
+from shardline_training.checkpoint.reader import Reader
 from shardline_training.model import lora
+from shardline_training.model.architecture import architecture
+from shardline_training.model.blocks import find_blocks
+from shardline_training.model.matching import listing
 from shardline_training.model.safetensors_file import write_safetensors
+from shardline_training.model.state import DTYPES
 
 
 class Weights(Protocol):
@@ -24,6 +30,22 @@ class Weights(Protocol):
     def dtype(self, name: str) -> torch.dtype: ...
 
 
+def export_checkpoint(run: Run, checkpoint: Path, out: Path, merge: bool, precision: str | None) -> None:
+    """As `export`, for a run whose files may have changed since the checkpoint was made."""
+    reader = Reader(checkpoint)
+    identity = reader.manifest.identity
+    if changed := as_lines(differences(identity["model"]["model"], architecture(run))):
+        raise UserError(f"The model has changed since {checkpoint} was made. Undo this:\n{listing(changed)}")
+    if merge and hub.base_fingerprint(run) != identity["fixed"]["the LoRA base's weights"]:
+        raise UserError(
+            f"{run.model.weights or run.model.pretrained} is not the weights that the adapters were trained "
+            "on. Say where those are, as in `shardline export RUN_DIR --merge model.pretrained=FOLDER`."
+        )
+    # A random base is drawn again, from the seed that it was first drawn from.
+    run = run.model_copy(update={"seed": identity["fixed"]["seed"]})
+    export(run, reader.weights(), out, merge, DTYPES[precision] if precision else None)
+
+
 def export(
     run: Run, weights: Weights, out: Path, merge: bool = False, dtype: torch.dtype | None = None
 ) -> None:
@@ -32,10 +54,6 @@ def export(
     Unless it merges, this leaves torch's global state alone, so it may run in a thread beside training.
     """
     if merge:
-        if not run.model.lora:
-            raise UserError(
-                "--merge folds LoRA adapters into their base, and this run has none. Leave it out."
-            )
         from shardline_training.model.merged import Merged
 
         weights = Merged(run, {name: weights[name] for name in weights})
@@ -65,7 +83,6 @@ def _write_adapter(run: Run, weights: Weights, layout: dict[str, Tensor], out: P
         layers = {name.partition(".lora_")[0] for name in names.values()}
         config = lora.peft_config(run.model.lora, sorted(layers))
     else:
-        from shardline_training.model.blocks import find_blocks
         from shardline_training.model.hf.skeleton import skeleton
 
         model = skeleton(run)

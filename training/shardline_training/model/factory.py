@@ -26,7 +26,6 @@ from shardline_training.model.weight_files import Stored, open_weights
 class FactoryOrigin:
     def __init__(self, run: Run, dtype: torch.dtype) -> None:
         self.run, self.dtype, self.code = run, dtype, UserCode(run.model)
-        self.architecture: dict[str, Any] = {"factory": self.code.name, "args": run.model.args}
         self.outline: Outline | None = None
         self.kept: dict[str, Tensor] = {}
 

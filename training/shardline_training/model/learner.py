@@ -10,6 +10,7 @@ from shardline.config.schema import Run
 from shardline.config.setup import Setup
 from shardline_training.data.batch import IGNORE, MicroBatch
 from shardline_training.model import lora, summary
+from shardline_training.model.architecture import architecture
 from shardline_training.model.loss import Head, fused_loss, plain_loss
 from shardline_training.model.prediction import Origin
 from shardline_training.model.state import distinct_tensors, whole_shape
@@ -23,12 +24,10 @@ class Learner(nn.Module):
         self.model, self.origin, self.blocks, self.run, self.setup = model, origin, blocks, run, setup
         self.predictor = origin.predictor(model)
         self.fused = False
-        self.architecture: dict[str, Any] = dict(origin.architecture)
-        """What a resume may not change."""
+        self.architecture = architecture(run)
         self.unsaved: set[str] = set()
         """The tensors that checkpoints leave out: the frozen base under LoRA."""
-        if settings := run.model.lora:
-            self.architecture["lora"] = settings.model_dump() | {"targets": sorted(set(settings.targets))}
+        if run.model.lora:
             parameters = (name for name, t in self.tensors().items() if isinstance(t, nn.Parameter))
             self.unsaved = {name for name in parameters if not lora.is_adapter(name)}
 
@@ -101,7 +100,7 @@ class Learner(nn.Module):
         return tokens[len(ids) :]
 
     def flops_per_token(self, seq_len: int) -> float:
-        return summary.flops_per_token(self.model, len(self.blocks), seq_len)
+        return summary.flops_per_token(self.model, self.blocks, seq_len)
 
     def describe(self, by_layer: bool) -> list[str]:
         return summary.describe(self.model, self.blocks, by_layer)

@@ -1,7 +1,7 @@
 """What the learner needs from a model, whether it comes from transformers or from the user's file."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -32,8 +32,6 @@ class Predictor(Protocol):
 
 class Origin(Protocol):
     """Where a model and its first weights come from."""
-
-    architecture: dict[str, Any]
 
     def construct(self) -> nn.Module:
         """The model on the CPU. Its parameters may be on the meta device."""

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""The type of the working weights, by `train.precision`."""
+
 
 def all_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and persistent buffer, under each of its names.

@@ -1,5 +1,6 @@
 """A model's size: its parameters, and the arithmetic that a token costs."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from torch import nn
 
 from shardline_training.model.state import whole_shape
+
+IDLE = re.compile(r"vision|visual|audio")
+"""Parts of a model that text never reaches."""
 
 
 def describe(model: nn.Module, blocks: Collection[str], by_layer: bool) -> list[str]:
@@ -28,7 +32,7 @@ def describe(model: nn.Module, blocks: Collection[str], by_layer: bool) -> list[
     return lines
 
 
-def flops_per_token(model: nn.Module, blocks: int, seq_len: int) -> float:
+def flops_per_token(model: nn.Module, blocks: Collection[str], seq_len: int) -> float:
     """The usual estimate for utilization: 6 for each weight in a product (4 if it is frozen), plus attention.
 
     Recomputation does not count, and attention counts in full although half of it is masked.
@@ -41,7 +45,7 @@ def flops_per_token(model: nn.Module, blocks: int, seq_len: int) -> float:
     for path, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
             shape = whole_shape(parameter)
-            if len(shape) < 2 or isinstance(module, nn.Embedding):
+            if len(shape) < 2 or isinstance(module, nn.Embedding) or IDLE.search(path):
                 continue
             used = 1.0
             if len(shape) == 3 and "experts" in path:
@@ -55,4 +59,4 @@ def flops_per_token(model: nn.Module, blocks: int, seq_len: int) -> float:
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     elif config is not None:
         width = 0
-    return flops + 12 * blocks * width * seq_len
+    return flops + 12 * sum(not IDLE.search(block) for block in blocks) * width * seq_len

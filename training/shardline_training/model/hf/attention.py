@@ -4,7 +4,7 @@ transformers builds no mask for an attention function that it doesn't know. That
 memory, and the wait on the device with which transformers looks for packed examples in each batch.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from shardline_training.model.attention import Options, Packing, attend, varlen_works
 
-NAME = "shardline"
+NAME, SURVEY = "shardline", "shardline_survey"
 # Other kinds of attention layer keep their rule in the mask, where we would not see it.
 LAYER_TYPES = {
     "full_attention",
@@ -27,37 +27,20 @@ LAYER_TYPES = {
 HARMLESS = {"position_ids", "cache_position"}
 
 
-@dataclass
-class Survey:
-    """What a model asks of its attention function, seen in one forward pass."""
-
-    windows: set[int | None] = field(default_factory=set)
-    plain: bool = True
-    heads: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """A query and a value for each pair of widths."""
-
-    def approves(self, config: Any) -> bool:
-        """Whether each layer is plainly causal, and names the window that its mask would have had."""
-        window, types = getattr(config, "sliding_window", None) or None, getattr(config, "layer_types", None)
-        expected = {window}
-        if types:
-            kinds = {kind for kind in types if kind.endswith("attention") and kind != "linear_attention"}
-            expected = {window if kind == "sliding_attention" else None for kind in kinds}
-        return self.plain and self.windows == expected
-
-    def varlen(self) -> bool:
-        return all(varlen_works(query, value) for query, value in self.heads.values())
-
-
 def may_replace(model: Any) -> bool:
+    """A model that works with flash attention is one that can do without masks."""
     config = model.config.get_text_config(decoder=True)
     return bool(
-        model._supports_attention_backend
-        and model._supports_flash_attn
+        getattr(model.get_decoder(), "_supports_flash_attn", model._supports_flash_attn)
         and set(getattr(config, "layer_types", None) or ()) <= LAYER_TYPES
         and getattr(config, "is_causal", True)
         and not getattr(config, "attention_chunk_size", None)
     )
+
+
+def switch(model: Any, name: str) -> None:
+    # Setting it on the outer config of a model with several modalities reaches the inner ones.
+    model.config._attn_implementation = name
 
 
 def _attention(
@@ -65,30 +48,70 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    is_causal: bool | None = None,
-    *,
-    # These have no default: a layer that drops them on the way must fail the survey.
-    shardline_packing: Packing | None,
-    shardline_varlen: bool,
-    shardline_survey: Survey | None = None,
+    shardline_packing: Packing | None = None,
+    shardline_varlen: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    window = sliding_window or None
-    if survey := shardline_survey:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        extras = [
-            name for name, extra in others.items() if isinstance(extra, Tensor) and name not in HARMLESS
-        ]
-        survey.plain &= causal and attention_mask is None and not extras and query.shape[2] == key.shape[2]
-        survey.windows.add(window)
-        survey.heads[query.shape[-1], value.shape[-1]] = query, value
-    options = Options(scaling, window, softcap, dropout)
+    options = Options(scaling, sliding_window or None, softcap, dropout)
     return attend(query, key, value, options, shardline_packing, shardline_varlen), None
 
 
 AttentionInterface.register(NAME, _attention)
+
+
+class Survey:
+    """What a model asks of its attention function in one forward pass."""
+
+    def __init__(self, model: Any, forward: Callable[[], Any]) -> None:
+        self.config = model.config.get_text_config(decoder=True)
+        self.plain = True
+        self.windows: set[int | None] = set()
+        self.queries: list[Tensor] = []
+        self.values: list[Tensor] = []
+        before = self.config._attn_implementation
+        AttentionInterface.register(SURVEY, self._record)
+        switch(model, SURVEY)
+        try:
+            self.output = forward()
+        except (TypeError, AttributeError, ValueError, KeyError):  # It can't do without its mask.
+            self.plain = False
+        finally:
+            switch(model, before)
+            AttentionInterface.register(SURVEY, _attention)
+
+    def _record(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
+        **given: Any,
+    ) -> tuple[Tensor, None]:
+        causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
+        # Sinks and position biases come as further tensors.
+        extras = [name for name, extra in given.items() if isinstance(extra, Tensor) and name not in HARMLESS]
+        self.plain &= causal and attention_mask is None and not extras and query.shape[2] == key.shape[2]
+        self.plain &= "shardline_packing" in given
+        self.windows.add(given.get("sliding_window") or None)
+        self.queries.append(query)
+        self.values.append(value)
+        return _attention(module, query, key, value, **given)
+
+    def approves(self) -> bool:
+        """Whether each layer is plainly causal, and names the window that its mask would have had."""
+        window = getattr(self.config, "sliding_window", None) or None
+        expected = {window}
+        if types := getattr(self.config, "layer_types", None):
+            kinds = {kind for kind in types if kind.endswith("attention") and kind != "linear_attention"}
+            expected = {window if kind == "sliding_attention" else None for kind in kinds}
+        return self.plain and bool(self.windows) and self.windows == expected
+
+    def varlen(self) -> bool:
+        kinds = {(q.shape[-1], v.shape[-1]): (q, v) for q, v in zip(self.queries, self.values, strict=True)}
+        return all(varlen_works(query, value) for query, value in kinds.values())

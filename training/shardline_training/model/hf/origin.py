@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.initialization import guard_torch_init_functions
+from transformers.pytorch_utils import Conv1D
 
 from shardline import hub
 from shardline.config.schema import Run
@@ -27,17 +28,6 @@ from shardline_training.model.weight_files import Stored, open_weights
 
 log = logging.getLogger(__name__)
 
-# Config keys that change nothing about what is trained.
-INCIDENTAL = {
-    "_name_or_path",
-    "architectures",
-    "transformers_version",
-    "dtype",
-    "torch_dtype",
-    "use_cache",
-    "bos_token_id",
-    "eos_token_id",
-}
 # Older releases of transformers saved these constants among the weights.
 RETIRED = r"rotary_emb\.inv_freq$|position_ids$|\.(attn|attention)\.(masked_bias|bias|causal_mask)$"
 
@@ -45,7 +35,6 @@ RETIRED = r"rotary_emb\.inv_freq$|position_ids$|\.(attn|attention)\.(masked_bias
 class TransformersOrigin:
     def __init__(self, run: Run, dtype: torch.dtype) -> None:
         self.run, self.dtype = run, dtype
-        self.architecture: dict[str, Any] = {"config": _essential(hub.model_config(run) or {})}
 
     def construct(self) -> nn.Module:
         attention = self.run.model.attention
@@ -91,14 +80,6 @@ class TransformersOrigin:
         pass
 
 
-def _essential(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _essential(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in INCIDENTAL
-    }
-
-
 def _random(model: Any, seed: int, name: str) -> Tensor:
     """Runs the architecture's own initialization, with only this tensor's module in real memory."""
     path, _, key = name.rpartition(".")
@@ -111,7 +92,10 @@ def _random(model: Any, seed: int, name: str) -> Tensor:
         # A module that contains this one may have the last word, as GPT-2's blocks do.
         for authority, part in reversed(_lineage(model, path)):
             authority._init_weights(part)
-    tensor = getattr(module, key).detach()
+        tensor = getattr(module, key).detach()
+        # The first GPT leaves this to the layer's constructor.
+        if isinstance(module, Conv1D) and key == "weight" and not tensor.any():
+            tensor.normal_(std=0.02)
     module._parameters.update(empty)
     return tensor
 

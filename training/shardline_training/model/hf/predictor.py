@@ -1,6 +1,5 @@
 """Calls a transformers model, in the fastest way that a first look at it shows to be right."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -48,8 +47,8 @@ class TransformersPredictor:
         return Prediction(logits, self._aux_loss(output) if with_aux else None)
 
     def _forward(self, ids: Tensor, **arguments: Any) -> Any:
-        if self.own_attention:
-            arguments = {"shardline_packing": None, "shardline_varlen": self.varlen} | arguments
+        if self.varlen:
+            arguments["shardline_varlen"] = True
         return self.model(input_ids=ids, use_cache=False, return_dict=True, **arguments)
 
     def _arguments(self, batch: MicroBatch, with_aux: bool) -> dict[str, Any]:
@@ -80,7 +79,10 @@ class TransformersPredictor:
         ids = torch.zeros(1, PROBE_LENGTH, dtype=torch.long, device=device)
         with self._evaluating():
             if self.run.model.attention == "auto" and attention.may_replace(self.model):
-                self._try_own_attention(ids)
+                survey = attention.Survey(self.model, partial(self._forward, ids, shardline_packing=None))
+                if survey.approves():
+                    attention.switch(self.model, attention.NAME)
+                    self.own_attention, self.varlen = True, survey.varlen()
             if self.run.train.fused_loss is not False:
                 self.tap = find_tap(self.model, partial(self._forward, ids), device)
         if self.run.train.fused_loss is True and not self.tap:
@@ -90,40 +92,32 @@ class TransformersPredictor:
             )
         self.examined = True
 
-    def _try_own_attention(self, ids: Tensor) -> None:
-        stock, survey = self.config._attn_implementation, attention.Survey()
-        self.config._attn_implementation, self.own_attention = attention.NAME, True
-        try:
-            self._forward(ids, shardline_survey=survey)
-        except (TypeError, AttributeError, ValueError, KeyError):  # It needs its mask, or drops arguments.
-            survey.plain = False
-        if survey.approves(self.config):
-            self.varlen = survey.varlen()
-        else:
-            self.config._attn_implementation, self.own_attention = stock, False
-
     def can_pack(self) -> bool:
-        """Fills one example with NaNs, which reach its neighbour through any layer that mixes tokens."""
-        device = next(self.model.buffers(), next(self.model.parameters())).device
+        """Packs an example behind one of NaNs, which would reach it through any layer that mixes tokens."""
+        device = next(self.model.parameters()).device
         self._examine(device)
-        if not self.own_attention or "position_ids" not in inspect.signature(self.model.forward).parameters:
+        if not self.own_attention:
             return False
-        half = min(8, self.run.data.seq_len)
-        ids = torch.arange(half, device=device)[None] % self.config.vocab_size
-        positions = torch.arange(half, device=device).repeat(2)[None]
-        borders = torch.tensor([0, half, 2 * half], dtype=torch.int32, device=device)
-        packing = Packing(borders, (half, half), half)
+        length = min(8, self.run.data.seq_len)
+        positions = torch.arange(length, device=device)[None]
+        ids = positions % self.config.vocab_size
+        borders = torch.tensor([0, length, 2 * length], dtype=torch.int32, device=device)
+        packing = Packing(borders, (length, length), length)
+        forward = partial(self._forward, position_ids=positions.repeat(1, 2), shardline_packing=packing)
 
         def poison(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-            return embedded.index_fill(1, positions[0, :half], torch.nan)
+            return embedded.index_fill(1, positions[0], torch.nan)
 
         with self._evaluating():
-            alone = self._forward(ids).logits.float()
+            alone = attention.Survey(self.model, partial(self._forward, ids))
             with self.model.get_input_embeddings().register_forward_hook(poison):
-                output = self._forward(ids.repeat(1, 2), position_ids=positions, shardline_packing=packing)
-        packed = output.logits[:, half:].float()
-        # The margin is for rounding in bf16. Wrong positions change far more.
-        return bool((packed - alone).norm() <= 0.1 * alone.norm())
+                packed = attention.Survey(self.model, partial(forward, ids.repeat(1, 2)))
+        if not packed.approves():
+            return False
+        # The first layer's queries show whether positions start anew, before rounding has piled up.
+        expected, found = alone.queries[0].float(), packed.queries[0][:, :, length:].float()
+        restarts = (found - expected).norm() <= 0.03 * expected.norm()
+        return bool(restarts and packed.output.logits[:, length:].isfinite().all())
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 import difflib
 import inspect
+import json
 import re
 import sys
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def skeleton(run: Run, dtype: torch.dtype = torch.float32, attention: str | None
     kind = _config_class(values, where)
     options = {"attn_implementation": attention} if attention else {}
     try:
-        config = kind.from_dict(deepcopy(values))
+        config = kind.from_dict(json.loads(json.dumps(values), object_hook=_special_float))
         if isinstance(run.model.config, dict):
             _refuse_unknown_keys(run.model.config, config)
         _check_heads(config.get_text_config(decoder=True), where)
@@ -38,6 +38,11 @@ def skeleton(run: Run, dtype: torch.dtype = torch.float32, attention: str | None
         raise UserError(
             f"{where}{also} does not make a model: {type(error).__name__}: {' '.join(str(error).split())}"
         ) from error
+
+
+def _special_float(mapping: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(mapping["__float__"]) if mapping.keys() == {"__float__"} else mapping
 
 
 def _config_class(values: dict[str, Any], where: str) -> Any:

@@ -1,0 +1,132 @@
+"""`shardline export`."""
+
+import importlib.util
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardline.cli.arguments import Overrides, RunDir
+from shardline.errors import UserError
+
+if TYPE_CHECKING:
+    from shardline.run.folder import RunFolder
+    from shardline.run.manifest import Manifest
+
+
+class Dtype(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def export(
+    run_dir: RunDir,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The checkpoint's step. The default is the newest whole one."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new or empty folder. The default is in RUN_DIR/exports."),
+    ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into their base.")] = False,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(case_sensitive=False, help="Round the weights. By default none is rounded."),
+    ] = None,
+) -> None:
+    """Turn a checkpoint into a folder that transformers, peft or your own code loads.
+
+    It needs no GPU, whatever layout wrote the checkpoint, and is safe while the run trains. Overrides say
+    where the run's files are now, if they have moved.
+
+    \b
+      shardline export runs/smol --step 2000 --out smol-2000
+      shardline export runs/lora --merge --dtype bf16 model.pretrained=/models/base
+    """
+    from shardline.config.load import load_run
+    from shardline.run.checkpoints import checkpoint_path
+    from shardline.run.exports import exported
+    from shardline.run.folder import MARKER, RunFolder, step_name
+
+    folder = RunFolder.open(run_dir)
+    if out:
+        out = out.expanduser()
+        _require_empty(out)
+    manifest = _choose(folder, step)
+    run = load_run(folder.run_file, overrides or []).model_copy(update={"run_dir": str(folder.path)})
+    if merge and not run.model.lora:
+        raise UserError("--merge folds LoRA adapters into their base, and this run has none. Leave it out.")
+    if out is None:
+        out = folder.exports / "-".join(filter(None, [step_name(manifest.step), "merged" * merge, dtype]))
+        if (there := exported(out)) and there.files == manifest.files and not overrides:
+            print(f"Step {manifest.step} is already in {out}")
+            return
+        _require_empty(out)
+    if not importlib.util.find_spec("torch"):
+        raise UserError("Exporting needs torch. Install shardline[train]; its CPU build will do.")
+    from shardline_training.model.export import export_checkpoint
+
+    with _filling(out) as draft:
+        export_checkpoint(run, checkpoint_path(folder, manifest.step), draft, merge, dtype)
+        (draft / MARKER).write_bytes(manifest.encode())
+    print(f"Exported step {manifest.step} to {out}")
+
+
+def _choose(folder: "RunFolder", step: int | None) -> "Manifest":
+    from shardline.run.checkpoints import checkpoint_path, saved_steps
+    from shardline.run.manifest import Damaged, verify
+
+    steps = saved_steps(folder)
+    if not steps:
+        raise UserError(f"{folder.path} has no checkpoint to export.")
+    if step is not None and step not in steps:
+        raise UserError(
+            f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
+        )
+    for candidate in reversed(steps) if step is None else [step]:
+        try:
+            return verify(checkpoint_path(folder, candidate))
+        except Damaged as damage:
+            print(f"warning: the checkpoint of step {candidate} is damaged: {damage}.", file=sys.stderr)
+    raise UserError("Nothing was exported. `shardline verify` shows which checkpoints and copies are whole.")
+
+
+def _require_empty(out: Path) -> None:
+    try:
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise UserError(f"Cannot use {out}: {error.strerror}. Name another folder with --out.") from None
+    if taken:
+        raise UserError(f"{out} exists and is not an empty folder. Name a new one with --out.")
+
+
+@contextmanager
+def _filling(out: Path) -> Iterator[Path]:
+    """Files appear only once all are written. They are moved one by one, since `out` may be a mount point."""
+    from shardline.run.manifest import Damaged
+
+    new = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=out))
+        try:
+            yield draft
+            for path in sorted(draft.iterdir()):
+                path.rename(out / path.name)
+        finally:
+            shutil.rmtree(draft)
+    except (OSError, Damaged) as error:
+        raise UserError(f"Could not export to {out}: {error}. Nothing else was changed.") from None
+    finally:
+        if new:
+            with suppress(OSError):
+                out.rmdir()

@@ -1,0 +1,38 @@
+"""The settings that make a model what it is, free of paths and library versions. A run can't change them."""
+
+from typing import Any
+
+from shardline import hub
+from shardline.config.schema import Run
+
+# Config keys that change nothing about what is trained.
+INCIDENTAL = {
+    "_name_or_path",
+    "architectures",
+    "transformers_version",
+    "dtype",
+    "torch_dtype",
+    "use_cache",
+    "bos_token_id",
+    "eos_token_id",
+}
+
+
+def architecture(run: Run) -> dict[str, Any]:
+    model = run.model
+    settings: dict[str, Any]
+    if model.factory:
+        settings = {"factory": model.factory.rpartition(":")[2], "args": model.args}
+    else:
+        settings = {"config": _essential(hub.model_config(run) or {})}
+    if model.lora:
+        settings["lora"] = model.lora.model_dump() | {"targets": sorted(set(model.lora.targets))}
+    return settings
+
+
+def _essential(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essential(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in INCIDENTAL
+    }
