@@ -1,0 +1,72 @@
+"""`shardline status`."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from shardline.errors import UserError
+
+On = Annotated[
+    Literal["slurm", "kubernetes", "docker"] | None,
+    typer.Option(help="Needed only for kubernetes.", case_sensitive=False),
+]
+Namespace = Annotated[str | None, typer.Option(metavar="NS", help="The Kubernetes namespace.")]
+
+
+def on_kubernetes(on: str | None, namespace: str | None) -> bool:
+    if namespace and on != "kubernetes":
+        raise UserError("--namespace applies only to --on kubernetes. Add that, or remove it.")
+    return on == "kubernetes"
+
+
+def status(
+    runs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN_DIR]...",
+            help="Run folders or folders of them (default: runs), or with --on kubernetes run names.",
+            show_default=False,
+        ),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print an object for one run, or else a list of them.")
+    ] = False,
+    on: On = None,
+    namespace: Namespace = None,
+) -> None:
+    """Show how a run is doing, why each attempt ended, and where the time went.
+
+    The state is pending, running, stopped, failed or finished. Goodput is the share of the allocated time
+    that went into steps that were kept. Nothing is written, so it is safe at any moment.
+
+    \b
+    Examples:
+      shardline status runs/smol
+      shardline status runs                      a line for each run in the folder
+      shardline status runs/smol --json
+      shardline status --on kubernetes --namespace research smol
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    from shardline.run.folder import RunFolder
+    from shardline.run.status import find_runs, status_of
+    from shardline.run.status_text import page, table
+
+    if on_kubernetes(on, namespace):
+        if not runs:
+            raise UserError("Name the run, as in: shardline status --on kubernetes NAME")
+        backend = importlib.import_module("shardline.backends.kubernetes")
+        statuses, single = [backend.status(name, namespace) for name in runs], len(runs) == 1
+        text = "\n\n".join(map(page, statuses))
+    else:
+        paths = [Path(run) for run in runs or ["runs"]]
+        folders = [folder for path in paths for folder in find_runs(path)]
+        # Most of the time goes into waiting for a scheduler or a shared file system.
+        with ThreadPoolExecutor(8) as pool:
+            statuses = list(pool.map(status_of, folders))
+        single = len(paths) == 1 and RunFolder(paths[0]).exists()
+        text = page(statuses[0]) if single else table(statuses)
+    print(json.dumps(statuses[0] if single else statuses, indent=2) if as_json else text)

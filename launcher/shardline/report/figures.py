@@ -1,0 +1,204 @@
+"""The report's charts. plotly reads tags in every text, so users' texts are escaped on their way in."""
+
+import html
+import textwrap
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from shardline.report.curves import Curve
+from shardline.report.subject import Subject
+from shardline.run import status_text
+from shardline.run.goodput import PARTS
+
+TITLES = {
+    "loss": "Training loss",
+    "val_loss": "Validation loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+}
+PART_COLOURS = dict(
+    zip(PARTS, ("#009e73", "#9aa5b1", "#56b4e9", "#0072b2", "#e69f00", "#d55e00"), strict=True)
+)
+OUTCOMES = {
+    "finished": ("#009e73", ("finished",)),
+    "running": ("#56b4e9", (None,)),
+    "stopped": ("#9aa5b1", ("signal", "stop_request", "max_time", "unknown")),
+    "rolled back": ("#cc79a7", ("diverged",)),
+    "failed": ("#d55e00", ()),
+}
+GRID = "#e8ebef"
+
+
+def _text(text: str) -> str:
+    return html.escape(text, quote=False)
+
+
+def _figure(height: int, **layout: Any) -> go.Figure:
+    base = {
+        "template": "none",
+        "height": height,
+        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#39434f"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        "hoverlabel": {"namelength": -1},
+        "xaxis": {"automargin": True, "gridcolor": GRID, "zeroline": False},
+        "yaxis": {"automargin": True, "gridcolor": GRID, "zeroline": False, "ticksuffix": " "},
+    }
+    return go.Figure(layout=base).update_layout(layout)
+
+
+def curve_chart(key: str, subjects: list[Subject]) -> go.Figure | None:
+    drawn = [subject for subject in subjects if key in subject.curves]
+    if not drawn:
+        return None
+    figure = _figure(
+        300 if key.endswith("loss") else 210,
+        xaxis={"title": {"text": "step", "standoff": 4}},
+        yaxis={
+            "exponentformat": "e" if key == "lr" else "SI",
+            "rangemode": "normal" if "loss" in key else "tozero",
+        },
+        # The marks hang on an axis of their own, and so reach from top to bottom at any zoom.
+        yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
+        showlegend=key.endswith("loss"),
+    )
+    for index, subject in enumerate(drawn):
+        figure.add_traces(_curve(subject.curves[key], subject, str(index)))
+        figure.add_traces(_marks(subject, str(index), alone=len(subjects) == 1))
+    return figure
+
+
+def _curve(curve: Curve, subject: Subject, group: str) -> list[go.Scatter]:
+    shared = {"x": curve.steps, "legendgroup": group, "name": _text(subject.label)}
+    line = go.Scatter(
+        y=curve.values,
+        mode="lines+markers" if len(curve.steps) <= 40 else "lines",
+        line={"color": subject.colour, "width": 1.5},
+        marker={"size": 5},
+        hovertemplate="step %{x:,}: %{y:.5g}",
+        **shared,
+    )
+    if not curve.bounds:
+        return [line]
+    band = shared | {"mode": "lines", "line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
+    red, green, blue = bytes.fromhex(subject.colour[1:])
+    low, high = (bound.astype(np.float32) for bound in curve.bounds)
+    shade = f"rgba({red},{green},{blue},0.25)"
+    return [go.Scatter(y=low, **band), go.Scatter(y=high, fill="tonexty", fillcolor=shade, **band), line]
+
+
+def _marks(subject: Subject, group: str, alone: bool) -> list[go.Scatter]:
+    """A line at each step from which an attempt went on."""
+    restarts: list[tuple[int, str]] = []
+    rollbacks: list[tuple[int, str]] = []
+    attempts = subject.status["attempts"]
+    for before, attempt in pairwise(attempts):
+        if attempt["first_step"] is not None and before["reason"] != "diverged":
+            why = status_text.ending(before)
+            restarts.append(
+                (attempt["first_step"], f"attempt {attempt['number']} began here; before it, {why}")
+            )
+    for index, span in enumerate(subject.history.spans):
+        for event in span.events:
+            if event["event"] == "rollback":
+                later = (a["first_step"] for a in attempts[index + 1 :] if a["first_step"] is not None)
+                back = next(later, event["healthy_step"])
+                rollbacks.append((back, f"rolled back from step {event['diverged_step']:,} to {back:,}"))
+    kinds = [
+        ("restart", restarts, "#7b8794", "dot", "triangle-down"),
+        ("rollback", rollbacks, "#d55e00", "dash", "x"),
+    ]
+    return [
+        go.Scatter(
+            x=[x for step, _ in marks for x in (step, step, None)],
+            y=[0, 0.97, None] * len(marks),
+            hovertext=[text for _, note in marks for text in [_wrapped(note)] * 3],
+            hoverinfo="text",
+            yaxis="y2",
+            name=name,
+            mode="lines+markers",
+            line={"color": colour if alone else subject.colour, "width": 1, "dash": dash},
+            marker={"symbol": symbol, "size": [8, 8, 0] * len(marks), "opacity": [0, 1, 0] * len(marks)},
+            legendgroup=name if alone else group,
+            showlegend=alone,
+        )
+        for name, marks, colour, dash, symbol in kinds
+        if marks
+    ]
+
+
+def _wrapped(text: str) -> str:
+    return "<br>".join(map(_text, textwrap.wrap(text, 70, max_lines=4)))
+
+
+def _rows(subjects: list[Subject], **layout: Any) -> go.Figure:
+    """A chart with a horizontal bar for each run."""
+    labels = [_text(label if len(label := s.label) <= 32 else f"…{label[-31:]}") for s in subjects]
+    axis = {
+        "tickvals": list(range(len(subjects))),
+        "ticktext": labels,
+        "range": [len(subjects) - 0.5, -0.5],
+        "showgrid": False,
+        "fixedrange": True,
+        "visible": len(subjects) > 1,
+    }
+    return _figure(100 + 32 * len(subjects), yaxis=axis, showlegend=True, bargap=0.25, **layout)
+
+
+def timeline(subjects: list[Subject]) -> go.Figure:
+    figure = _rows(subjects, barmode="overlay", xaxis={"type": "date", "hoverformat": "%Y-%m-%d %H:%M:%S"})
+    bars: dict[str, list[tuple[int, float, float, str]]] = {name: [] for name in ("queued", *OUTCOMES)}
+    for row, subject in enumerate(subjects):
+        for attempt in subject.status["attempts"]:
+            if waited := attempt["queue_seconds"]:
+                note = f"queued for {status_text.duration(waited)}"
+                bars["queued"].append((row, attempt["started"] - waited, waited, note))
+            outcome = next(
+                (name for name, (_, why) in OUTCOMES.items() if attempt["reason"] in why), "failed"
+            )
+            steps = status_text.steps(attempt) and f", steps {status_text.steps(attempt)}"
+            took = status_text.duration(attempt["wall_seconds"])
+            note = f"attempt {attempt['number']}: {took}{steps}<br>{_wrapped(status_text.ending(attempt))}"
+            bars[outcome].append((row, attempt["started"], attempt["wall_seconds"], note))
+    for name, found in bars.items():
+        if found:
+            rows, starts, lengths, notes = zip(*found, strict=True)
+            figure.add_bar(
+                y=rows,
+                base=[datetime.fromtimestamp(start, UTC).replace(tzinfo=None) for start in starts],
+                x=[1000 * length for length in lengths],
+                hovertext=notes,
+                hoverinfo="text",
+                orientation="h",
+                name=name,
+                marker={"color": OUTCOMES.get(name, [GRID])[0], "line": {"color": "white", "width": 1}},
+            )
+    return figure
+
+
+def goodput_chart(subjects: list[Subject]) -> go.Figure:
+    figure = _rows(subjects, barmode="stack", xaxis={"tickformat": ".0%", "range": [0, 1]})
+    for part, name in PARTS.items():
+        seconds = [subject.status["seconds"][part] for subject in subjects]
+        shares = [
+            s / (subject.status["wall_seconds"] or 1) for s, subject in zip(seconds, subjects, strict=True)
+        ]
+        figure.add_bar(
+            y=list(range(len(subjects))),
+            x=shares,
+            text=[f"{share:.0%}" if share > 0.04 else "" for share in shares],
+            textposition="inside",
+            insidetextanchor="middle",
+            textangle=0,
+            hovertext=[f"{name}: {status_text.duration(s)}" for s in seconds],
+            hoverinfo="text",
+            orientation="h",
+            name=name,
+            marker={"color": PART_COLOURS[part]},
+        )
+    return figure

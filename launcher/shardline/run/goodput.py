@@ -1,0 +1,105 @@
+"""Where a run's allocated time went, and how long it waited for it. All of it is pure."""
+
+import math
+
+from shardline.run.attempts import STOPS
+from shardline.run.history import History, Span
+
+PARTS = {
+    "steps": "kept steps",
+    "startup": "start-up",
+    "restore": "restore",
+    "checkpoint": "checkpoint pauses",
+    "evaluation": "evaluation",
+    "lost": "lost steps",
+}
+"""Each part's name in JSON, and in words."""
+
+ORDERLY = (None, "finished", "unknown", *STOPS)
+"""Attempts that live, or that ended with all their steps saved."""
+
+BOOKKEEPING = 0.05
+"""The share of a step that logging may add to its measured time."""
+
+Split = dict[str, float]
+
+
+def splits(spans: list[Span]) -> list[Split]:
+    """The seconds of each attempt by part. They add up to its length."""
+    result, horizon = [], math.inf
+    # A step is kept unless a later attempt began from before it. Positions along the run are compared in
+    # seconds of kept steps, which each checkpoint carries, so steps of uneven length are counted exactly.
+    for span in reversed(spans):
+        result.append(_split(span, horizon))
+        if span.first_step is not None:
+            horizon = min(horizon, span.kept_at_start)
+    return result[::-1]
+
+
+def _split(span: Span, horizon: float) -> Split:
+    spent = span.facts.get("spent", {})
+    kept = _kept(span, horizon)
+    measured = {
+        "steps": kept,
+        "restore": spent.get("restore", 0.0),
+        "checkpoint": spent.get("checkpoint", 0.0),
+        "evaluation": spent.get("eval", 0.0) + spent.get("first_eval", 0.0),
+        "lost": spent.get("step", 0.0) - kept,
+    }
+    if span.first_step is not None:
+        # After the ranks' last word the agent completes the mirror, or finds out what went wrong.
+        after = span.ended - span.facts.get("reported", span.ended)
+        measured["checkpoint" if span.reason in ORDERLY else "lost"] += max(after, 0.0)
+    split, left = {}, span.seconds
+    for part, seconds in measured.items():
+        # The measures can exceed the span where a clock was set, or a fenced attempt lived on.
+        split[part] = min(seconds, left)
+        left -= split[part]
+    split["startup"] = left
+    return {part: split[part] for part in PARTS}
+
+
+def _kept(span: Span, horizon: float) -> float:
+    stepping = span.facts.get("spent", {}).get("step", 0.0)
+    reached = span.facts.get("kept_seconds", span.kept_at_start)
+    if horizon == math.inf and span.reason not in ORDERLY:
+        horizon = span.kept_at_save
+    kept = max(min(reached, horizon) - span.kept_at_start, 0.0)
+    if span.reason in ORDERLY and horizon >= reached:
+        under_way = 2 * span.facts.get("step_seconds", 0.0) if span.reason is None else 0.0
+        # More than this is a hang, or a long step that a stop abandoned.
+        if span.reason in ("finished", "unknown") or stepping - kept <= BOOKKEEPING * kept + under_way:
+            return stepping
+    return min(kept, stepping)
+
+
+def total(parts: list[Split]) -> Split:
+    return {part: math.fsum(split[part] for split in parts) for part in PARTS}
+
+
+def goodput(split: Split) -> float:
+    return split["steps"] / math.fsum(split.values()) if split["steps"] else 0.0
+
+
+def queued_since(history: History, index: int) -> float | None:
+    """When attempt `index`, which may be yet to come, began to wait. None if no scheduler made it wait."""
+    spans = history.spans
+    before, span = spans[index - 1] if index else None, spans[index] if index < len(spans) else None
+    submits = [
+        submit["time"]
+        for submit in history.submits
+        if (not before or submit["time"] > before.started)
+        and (not span or (submit["time"] < span.ended and submit.get("job") == span.job))
+    ]
+    if submits:
+        return max(submits[-1], before.ended) if before else submits[-1]
+    if not before or not before.job or before.job.startswith("local:"):
+        return None
+    left = before.exit_code is not None or before.reason in ("died", "unknown")
+    return before.ended if left and (not span or span.job == before.job) else None
+
+
+def queue_seconds(history: History) -> list[float]:
+    """For each attempt, how long it waited after a submission or a requeue."""
+    waits = [(span, queued_since(history, index)) for index, span in enumerate(history.spans)]
+    return [0.0 if since is None else max(span.started - since, 0.0) for span, since in waits]

@@ -1,0 +1,190 @@
+"""How a run is doing, from its folder alone. It writes nothing, and imports neither torch nor pydantic."""
+
+import json
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from shardline.errors import Exit, UserError
+from shardline.plan.gpus import peak_flops
+from shardline.run import goodput
+from shardline.run.attempts import STOPS
+from shardline.run.folder import RunFolder
+from shardline.run.history import History, Span, mark_dead, read_history
+
+if TYPE_CHECKING:
+    from shardline.backends.slurm import JobState
+
+FORMAT = 1
+"""Of what `status --json` prints. Keys may be added without a new version."""
+
+ACTIVE = ("pending", "running")
+STARTING = 120.0
+"""With no scheduler to ask, a job counts as pending for so many seconds after it was submitted."""
+TAIL = 1 << 18
+FIGURES = ("loss", "val_loss", "lr", "grad_norm", "tokens", "epoch", "shard", "shards", "tokens_per_second")
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """The run folder `path`, or those directly inside it."""
+    if path.is_dir() and not RunFolder(path).exists():
+        inner = [child for child in path.iterdir() if not child.name.startswith(".")]
+        if found := [RunFolder.open(child) for child in sorted(inner) if RunFolder(child).exists()]:
+            return found
+        raise UserError(f"{path} is not a run folder, and holds none. Runs are in runs/<name> by default.")
+    return [RunFolder.open(path)]
+
+
+def status_of(folder: RunFolder) -> dict[str, Any]:
+    """What `status --json` prints."""
+    return survey(folder)[0]
+
+
+def survey(folder: RunFolder, ask_scheduler: bool = True) -> tuple[dict[str, Any], History]:
+    """The status, and the history that it was worked out from."""
+    try:
+        history = read_history(folder)
+        job = _scheduler_job(folder, history) if ask_scheduler else None
+        last = history.spans[-1] if history.spans else None
+        if job and last and last.reason is None and last.job == job.job and not job.active:
+            # It may have ended properly while the scheduler was asked. If not, it is dead within its lease.
+            history = read_history(folder)
+            if history.spans[-1].reason is None:
+                mark_dead(history.spans[-1])
+        return _describe(folder, history, job), history
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or folder.path}: {error.strerror}.") from None
+
+
+def _scheduler_job(folder: RunFolder, history: History) -> "JobState | None":
+    jobs = [submit.get("job") for submit in history.submits] + [span.job for span in history.spans]
+    if not any(job and job.startswith("slurm:") for job in jobs):
+        return None
+    from shardline.backends.slurm import job_state
+
+    job = job_state(folder)
+    # A job that is over says nothing about a run that was since carried on by other means.
+    replaced = job and history.spans and history.spans[-1].job != job.job
+    return None if job and replaced and not job.active and job.submitted < history.spans[-1].started else job
+
+
+def state_of(history: History, job: "JobState | None") -> str:
+    last = history.spans[-1] if history.spans else None
+    if last and last.reason is None:
+        return "running"
+    if job and (not last or (job.job != last.job and job.submitted > last.started)):
+        return "pending" if job.active else "stopped" if job.state.startswith("CANCELLED") else "failed"
+    submitted = history.submits[-1]["time"] if history.submits else 0
+    if not last or (not job and submitted > max(last.ended, time.time() - STARTING)):
+        return "pending"
+    if last.reason == "finished":
+        return "finished"
+    requeued = last.exit_code != Exit.HOPELESS and last.reason != "stop_request"
+    if job and job.active and requeued:
+        return "pending"
+    return "stopped" if last.reason in (*STOPS, "unknown") else "failed"
+
+
+def _describe(folder: RunFolder, history: History, job: "JobState | None") -> dict[str, Any]:
+    spans, state, settings = history.spans, state_of(history, job), _settings(folder)
+    trained = next((span for span in reversed(spans) if span.first_step is not None), None)
+    facts = trained.facts if trained else {}
+    figures = _last_figures(folder.metrics) | {key: facts[key] for key in FIGURES if key in facts}
+    splits, waits = goodput.splits(spans), goodput.queue_seconds(history)
+    split = goodput.total(splits)
+    since = goodput.queued_since(history, len(spans)) if state == "pending" else None
+    checkpoint = _newest_checkpoint(folder, spans)
+    return {
+        "format": FORMAT,
+        "name": settings.get("name") or folder.path.name,
+        "run_dir": str(folder.path),
+        "state": state,
+        "phase": spans[-1].facts.get("phase", "start") if state == "running" else None,
+        "scheduler": job and {"id": job.id, "state": job.state, "reason": job.reason},
+        "step": facts.get("step", checkpoint["step"] if checkpoint else 0),
+        "total_steps": facts.get("total_steps") or _planned_steps(settings),
+        **{key: figures.get(key) for key in FIGURES},
+        "mfu": _mfu(trained, settings) if trained else None,
+        "seconds_left": facts.get("seconds_left") if state != "finished" else 0.0,
+        "skipped_steps": facts.get("skipped_steps", 0),
+        "checkpoint": checkpoint,
+        "goodput": goodput.goodput(split),
+        "wall_seconds": sum(span.seconds for span in spans),
+        "seconds": split,
+        "queue_seconds": sum(waits) + (max(time.time() - since, 0.0) if since else 0.0),
+        "attempts": [_attempt(*row) for row in zip(spans, splits, waits, strict=True)],
+    }
+
+
+def _attempt(span: Span, split: goodput.Split, queued: float) -> dict[str, Any]:
+    return {
+        "number": span.number,
+        "job": span.job,
+        "host": span.host,
+        "ranks": span.ranks,
+        "started": span.started,
+        "wall_seconds": span.seconds,
+        "seconds": split,
+        "queue_seconds": queued,
+        "first_step": span.first_step,
+        "last_step": None if span.first_step is None else span.facts.get("step"),
+        "reason": span.reason,
+        "detail": span.detail,
+        "exit_code": span.exit_code,
+    }
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    """The stored run file with all values as text. Checking it would cost more than all the rest."""
+    with suppress(FileNotFoundError, yaml.YAMLError):
+        tree = yaml.load(folder.run_file.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        return tree if isinstance(tree, dict) else {}
+    return {}
+
+
+def _planned_steps(settings: dict[str, Any]) -> int | None:
+    """For a run that has not begun. A length in epochs depends on the data."""
+    with suppress(KeyError, TypeError, ValueError):
+        train = settings["train"]
+        if "tokens" in train:
+            return -(-int(train["tokens"]) // (int(train["batch"]) * int(settings["data"]["seq_len"])))
+        return int(train["steps"])
+    return None
+
+
+def _mfu(span: Span, settings: dict[str, Any]) -> float | None:
+    setups = [event for event in span.events if event["event"] == "setup"]
+    peak = peak_flops(setups[0].get("hardware", "")) if setups else None
+    with suppress(KeyError, TypeError, ValueError):
+        peak = float(settings["log"]["peak_tflops"]) * 1e12
+    flops = span.facts.get("flops_per_rank")
+    return flops / peak if flops and peak else None
+
+
+def _last_figures(metrics: Path) -> dict[str, Any]:
+    """The newest value of each figure, from the end of metrics.jsonl."""
+    figures: dict[str, Any] = {}
+    with suppress(FileNotFoundError), metrics.open("rb") as file:
+        file.seek(max(metrics.stat().st_size - TAIL, 0))
+        for line in re.findall(rb'^{"step".*', file.read(TAIL), re.M):
+            with suppress(ValueError):
+                figures |= json.loads(line)
+    return figures
+
+
+def _newest_checkpoint(folder: RunFolder, spans: list[Span]) -> dict[str, Any] | None:
+    names = os.listdir(folder.checkpoints) if folder.checkpoints.is_dir() else []
+    found = [(int(name[5:]), name) for name in names if re.fullmatch(r"step-\d{8,}", name)]
+    if not found:
+        return None
+    step, name = max(found)
+    saves = [e for span in spans for e in span.events if e["event"] == "save" and e["step"] == step]
+    save = saves[-1] if saves else {}
+    return {"step": step, "path": str(folder.checkpoints / name)} | {
+        key: save.get(key) for key in ("time", "bytes", "seconds")
+    }

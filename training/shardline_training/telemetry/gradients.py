@@ -1,0 +1,58 @@
+"""Statistics of each parameter's whole gradient, of which a rank may hold only a fragment."""
+
+import math
+
+import torch
+import torch.distributed as dist
+
+from shardline_training.optim.partition import Partition
+from shardline_training.team import Team
+
+
+class Gradients:
+    """One step's observer. All ranks call it together, perhaps several times, and none waits for a GPU."""
+
+    def __init__(self, step: int, team: Team) -> None:
+        self.step, self.team = step, team
+        self.sizes: list[tuple[str, int]] = []
+        self.tables: list[torch.Tensor] = []
+
+    @torch.no_grad()
+    def __call__(self, partitions: list[Partition], scale: float) -> None:
+        replicated = all(partition.replicated for partition in partitions)
+        if not partitions or (replicated and self.team.rank):
+            return
+        nothing = partitions[0].master.new_zeros(1)
+        parts = [
+            part.within(grad) if part.count and (grad := partition.master.grad) is not None else nothing
+            for partition in partitions
+            for part in partition.fragments
+        ]
+        columns = (
+            [part.sum() for part in parts],
+            torch._foreach_norm(parts),
+            torch._foreach_norm(parts, math.inf),
+        )
+        # Rows: the sum, the sum of squares, the largest magnitude. With offload they start on the CPU.
+        table = torch.stack([torch.stack(column) for column in columns]).double().div_(scale)
+        table[1].square_()
+        table = table.to(self.team.device, non_blocking=True)
+        if not replicated and self.team.world > 1:
+            dist.all_reduce(table[:2])
+            dist.all_reduce(table[2], dist.ReduceOp.MAX)
+        self.sizes += [(part.name, math.prod(part.shape)) for p in partitions for part in p.fragments]
+        self.tables.append(table)
+
+    def statistics(self) -> dict[str, float]:
+        """On rank 0, by tag. They are taken before clipping, and a skipped step has none."""
+        rows = torch.cat(self.tables, 1).T.tolist() if self.tables else []
+        figures = {}
+        for (name, size), (total, squares, largest) in zip(self.sizes, rows, strict=True):
+            mean = total / max(size, 1)
+            figures |= {
+                f"gradient_norm/{name}": math.sqrt(squares),
+                f"gradient_mean/{name}": mean,
+                f"gradient_std/{name}": math.sqrt(max(squares / max(size, 1) - mean * mean, 0.0)),
+                f"gradient_max/{name}": largest,
+            }
+        return figures
