@@ -1,26 +1,92 @@
 """The `optimizer` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator, model_serializer, model_validator
 
-from shardline.config.values import Section
+from shardline.config.values import Count, Section, Texts, schema
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+SHARED = ("name", "lr", "eps", "weight_decay", "decay_on", "clip")
+OWN_KEYS = {
+    "adamw": ("betas",),
+    "adafactor": ("momentum",),
+    "muon": ("momentum", "nesterov", "lr_scaling", "betas", "adamw_lr", "adamw_for"),
+    "shampoo": ("betas", "graft_eps", "coupled_decay", "block_size", "roots_every", "roots_from"),
+}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "adafactor": {"lr": 2e-4, "eps": 1e-30, "weight_decay": 0.01, "decay_on": "all", "momentum": 0.0},
+    "shampoo": {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-12, "weight_decay": 1e-5, "decay_on": "all"},
+}
+"""Where an optimizer's defaults differ from those of the fields."""
+NO_CLIP = ("none", "false", "no", "off")
+
 
 class Optimizer(Section):
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "adafactor", "muon", "shampoo"] = "adamw"
+    """The update rule. A key that it does not use is refused."""
     lr: float = Field(3e-4, gt=0)
-    """The peak learning rate."""
+    """The peak learning rate. Adafactor's default is 2e-4, and Shampoo's 1e-4."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """Decay rates of the first and second moments."""
+    """Decay rates of the first and second moments, except in Adafactor. Shampoo's default is [0.9, 0.999]."""
     eps: float = Field(1e-8, gt=0)
-    """Added to the denominator of the update."""
+    """Added to AdamW's denominator, Adafactor's squared gradient (1e-30) or Shampoo's eigenvalues (1e-12)."""
     weight_decay: float = Field(0.1, ge=0)
-    """Strength of the weight decay."""
+    """Strength of the weight decay. Adafactor's default is 0.01, and Shampoo's 1e-5."""
     decay_on: Literal["matrices", "all"] = "matrices"
-    """`matrices` spares the 1-D parameters, such as biases and norms."""
-    clip: float = Field(1.0, ge=0)
-    """The largest gradient norm; 0 turns clipping off."""
+    """`matrices` spares 1-D parameters, such as biases and norms. Adafactor and Shampoo default to `all`."""
+    clip: Annotated[
+        float, Field(ge=0), schema({"type": "number", "minimum": 0}, {"enum": [None, False, "none"]})
+    ] = 1.0
+    """The largest gradient norm. 0, `none`, `false` or `null` turns clipping off."""
+    momentum: Beta = 0.95
+    """Muon and Adafactor: the decay rate of the momentum. Adafactor's default is 0, which keeps none."""
+    nesterov: bool = True
+    """Muon: use Nesterov momentum."""
+    lr_scaling: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """Muon: how a matrix's shape scales its rate. With `match_rms_adamw`, AdamW's rate suits both."""
+    adamw_lr: float | None = Field(None, gt=0)
+    """Muon: the peak rate of what is left to AdamW, on the same schedule. The default is `lr`."""
+    adamw_for: Texts = []
+    """Muon: further parameters to leave to AdamW, by a part of their name, such as `router` or `layers.0`."""
+    graft_eps: float = Field(1e-8, gt=0)
+    """Shampoo: added to the denominator of the Adam step that gives each block's step its length."""
+    coupled_decay: bool = True
+    """Shampoo: add the weight decay to the gradient. `false` shrinks the weights directly, as AdamW does."""
+    block_size: Count = 2048
+    """Shampoo: the longest side of a block. It is fixed for the life of the run."""
+    roots_every: Count = 100
+    """Shampoo: the inverse roots are renewed at multiples of this many updates."""
+    roots_from: Count = 250
+    """Shampoo: the update that computes the first roots. Those before it are Adam's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_defaults(cls, given: Any) -> Any:
+        """This runs ahead of the section's own cleaning, so it still sees `clip: null`."""
+        if not isinstance(given, dict):
+            return given
+        filled = dict(given)
+        for key, default in DEFAULTS.get(str(given.get("name")).lower(), {}).items():
+            if filled.get(key) is None:
+                filled[key] = default
+        if "clip" in given and str(given["clip"]).lower() in NO_CLIP:
+            filled["clip"] = 0.0
+        return filled
+
+    @field_validator(*{key for keys in OWN_KEYS.values() for key in keys}, mode="before")
+    @classmethod
+    def _in_use(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.data.get("name")
+        if name and info.field_name not in OWN_KEYS[name]:
+            users = " or ".join(other for other, keys in OWN_KEYS.items() if info.field_name in keys)
+            raise ValueError(
+                f"{name} does not use it. Remove it (as an override, optimizer.{info.field_name}=null), "
+                f"or set optimizer.name to {users}"
+            )
+        return value
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in SHARED + OWN_KEYS[self.name]}

@@ -3,11 +3,23 @@
 import torch
 
 from shardline.config.optimizer import Optimizer
+from shardline_training.optim.adafactor import Adafactor
 from shardline_training.optim.adamw import AdamW
+from shardline_training.optim.hidden import left_to_adamw
+from shardline_training.optim.muon import MuonWithAdamW
 from shardline_training.optim.partition import Partition, Rule
+from shardline_training.optim.shampoo import Shampoo
+from shardline_training.optim.whole import WholeMatrices
 
 
 def build_rule(
     settings: Optimizer, partitions: list[Partition], learner: torch.nn.Module, device: torch.device
 ) -> Rule:
-    return AdamW(settings, partitions)
+    """All ranks must call it together."""
+    if settings.name == "adamw":
+        return AdamW(settings, partitions)
+    if settings.name == "muon":
+        shapes = {part.name: part.shape for partition in partitions for part in partition.fragments}
+        return MuonWithAdamW(settings, partitions, device, left_to_adamw(settings, learner, shapes))
+    method = Adafactor(settings) if settings.name == "adafactor" else Shampoo(settings)
+    return WholeMatrices(settings, method, partitions, device)

@@ -50,7 +50,8 @@ class Rule(Protocol):
     def step(self, partitions: list[Partition], lr: float, count: int, divisor: float) -> None:
         """Makes update number `count` (from 1) with the gradients divided by `divisor`.
 
-        All ranks call it together. One update may come in several calls, each with some of the partitions.
+        All ranks call it together. One update may come in several calls, each with some of the partitions;
+        replicated ones all come in one. The gradients may be overwritten.
         """
 
     def pieces(self) -> list[Piece]:

@@ -1,0 +1,70 @@
+"""Which of a model's parameters are the hidden matrices that Muon is meant for."""
+
+import logging
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from shardline.config.optimizer import Optimizer
+from shardline.config.optimizer_state import Shape, has_owner
+from shardline.errors import UserError
+from shardline_training.model.blocks import find_blocks
+from shardline_training.model.state import whole_shape
+
+log = logging.getLogger(__name__)
+
+MAX_SHOWN = 8
+
+
+def left_to_adamw(settings: Optimizer, learner: Any, shapes: dict[str, Shape]) -> set[str]:
+    """Of the trained parameters in `shapes`: embeddings, the head, what is no matrix, and `adamw_for`."""
+    ends = _embeddings_and_head(getattr(learner, "model", learner))
+    named = learner.tensors()
+    matrices = [name for name, shape in shapes.items() if _is_matrix(settings, name, shape)]
+    excepted = {name for name in matrices if id(named[name]) in ends}
+    for pattern in settings.adamw_for:
+        matched = {name for name in shapes if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matched:
+            raise UserError(
+                f"optimizer.adamw_for: no trained parameter has {pattern!r} in its name. Give whole parts of "
+                f"names such as {_listing(matrices or list(shapes))}, with * for any text."
+            )
+        excepted |= matched.intersection(matrices)
+    hidden = set(matrices) - excepted
+    if not hidden:
+        raise UserError(
+            "optimizer.name is muon, but no trained matrix is left for it beside embeddings, the head and "
+            "optimizer.adamw_for. Use adamw."
+        )
+    among = f", among them {_listing(sorted(excepted))}" if excepted else ""
+    log.info(
+        "Muon updates %d parameters, and AdamW the other %d%s.", len(hidden), len(shapes) - len(hidden), among
+    )
+    return shapes.keys() - hidden
+
+
+def _is_matrix(settings: Optimizer, name: str, shape: Shape) -> bool:
+    """Experts are a stack of matrices, and their biases a stack of vectors. A 3-D kernel is neither."""
+    stacked = "expert" in name.lower()
+    return has_owner(settings, shape) and (len(shape) == 2 or stacked) and not name.endswith("bias")
+
+
+def _embeddings_and_head(model: Any) -> set[int]:
+    """The ids of their parameters, adapters included."""
+    # peft puts an adapted table under `base_layer`, beside its adapters.
+    tables = [m for m in model.modules() if isinstance(getattr(m, "base_layer", m), nn.Embedding)]
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    found = {id(parameter) for table in tables for parameter in table.parameters()}
+    if head is not None:
+        found |= {id(parameter) for parameter in head.parameters()}
+    else:
+        # In the user's own model, the head is what has a side as long as a table, outside the blocks.
+        rows = {table.num_embeddings for table in tables if isinstance(table, nn.Embedding)}
+        inside = {id(p) for block in find_blocks(model, []).values() for p in block.parameters()}
+        found |= {id(p) for p in model.parameters() if id(p) not in inside and rows & set(whole_shape(p))}
+    return found
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:MAX_SHOWN]) + (f" and {len(names) - MAX_SHOWN} more" if names[MAX_SHOWN:] else "")

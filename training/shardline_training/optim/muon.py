@@ -1,0 +1,72 @@
+"""torch's Muon for the hidden matrices, and AdamW for the rest."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardline.config.optimizer import Optimizer
+from shardline.config.optimizer_state import Shape
+from shardline_training.optim.adamw import AdamW
+from shardline_training.optim.partition import Fragment, Partition
+from shardline_training.optim.stock import Stock
+from shardline_training.optim.whole import WholeMatrices
+from shardline_training.pieces import Piece
+
+
+class Muon:
+    def __init__(self, settings: Optimizer) -> None:
+        self.stock = Stock(
+            torch.optim.Muon,
+            momentum=settings.momentum,
+            nesterov=settings.nesterov,
+            adjust_lr_fn=settings.lr_scaling,
+        )
+
+    def cost(self, shape: Shape) -> int:
+        short, long = sorted(shape)
+        return short**2 * (2 * long + short)
+
+    def change(self, gradient: Tensor, state: dict[str, Tensor], lr: float, count: int) -> Tensor:
+        return self.stock.change(gradient, {kind: flat.view_as(gradient) for kind, flat in state.items()}, lr)
+
+
+class MuonWithAdamW:
+    """AdamW works on views of the fragments where they lie, so embeddings never travel."""
+
+    def __init__(
+        self, settings: Optimizer, partitions: list[Partition], device: torch.device, rest: Collection[str]
+    ) -> None:
+        self.matrices = WholeMatrices(settings, Muon(settings), partitions, device, skipped=rest)
+        self.views = {
+            partition: {
+                fragment: _view(partition, fragment)
+                for fragment in partition.fragments
+                if fragment.name in rest and fragment.count
+            }
+            for partition in partitions
+        }
+        self.adamw = AdamW(settings, [view for views in self.views.values() for view in views.values()])
+        self.adamw_factor = (settings.adamw_lr or settings.lr) / settings.lr
+
+    def step(self, partitions: list[Partition], lr: float, count: int, divisor: float) -> None:
+        self.matrices.step(partitions, lr, count, divisor)
+        views = []
+        for partition in partitions:
+            assert partition.master.grad is not None
+            for fragment, view in self.views[partition].items():
+                view.master.grad = fragment.within(partition.master.grad)
+                views.append(view)
+        self.adamw.step(views, lr * self.adamw_factor, count, divisor)
+        for view in views:
+            view.master.grad = None
+
+    def pieces(self) -> list[Piece]:
+        return self.matrices.pieces() + self.adamw.pieces()
+
+
+def _view(partition: Partition, fragment: Fragment) -> Partition:
+    return replace(
+        partition, master=fragment.within(partition.master), fragments=[replace(fragment, start=0)]
+    )
