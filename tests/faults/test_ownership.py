@@ -1,0 +1,80 @@
+"""One job at a time holds a run folder, and several nodes act as one job."""
+
+import signal
+
+import pytest
+from support.runs import Job, train, wait_for, write_run
+
+pytestmark = pytest.mark.slow
+
+
+def node(index, **more):
+    return {"SHARDLINE_JOB": "test:1", "SHARDLINE_NODE": str(index), "SHARDLINE_ADDRESS": "127.0.0.1"} | more
+
+
+def test_a_second_job_is_refused_and_an_old_attempt_that_wakes_writes_nothing(tmp_path, out):
+    run = write_run(tmp_path, model={"args": {"pause": 0.05}}, train={"steps": 100_000}, guard={"lease": "4s"})
+    with Job(run, "checkpoint.every=1") as old:
+        old.until_steps(5)
+        text = train(run, code=78)
+        assert "is in use by job local:" in text and f"process {old.process.pid}" in text
+
+        # To all others, a suspended job looks like one on a host that has dropped off the network.
+        (rank,) = old.ranks()
+        old.process.send_signal(signal.SIGSTOP)
+        rank.suspend()
+        assert "Resumed from step" in train(run, f"train.steps={out.step() + 3}", "optimizer.lr=0.02")
+        before = out.curve(), out.saved(), out.events(), out.weights()
+        ticks = sum(rank.cpu_times()[:2])
+        rank.resume()
+        wait_for(lambda: sum(rank.cpu_times()[:2]) > ticks + 0.5 or rank.status() == "zombie")
+        old.process.send_signal(signal.SIGCONT)
+        assert "taken the run folder over" in old.ends_with(1)
+    assert (out.curve(), out.saved(), out.events(), out.weights()) == before
+
+
+def test_two_nodes_go_on_when_one_is_killed_or_stopped_and_replaced(two_ranks, out, undisturbed):
+    def start(index):
+        overrides = ("resources.nodes=2", "resources.per_node=1")
+        return Job(two_ranks, *overrides, env=node(index, SHARDLINE_REJOIN="1", SHARDLINE_HOST=f"host{index}"))
+
+    with start(0) as first, start(1) as second:
+        first.until_steps(7)
+        second.process.kill()
+        with start(1) as third:
+            first.until(lambda: "Restarting" in first.text)
+            first.until_steps(7)
+            first.process.terminate()
+            first.ends_with(75)
+            with start(0) as fourth:
+                fourth.ends_with(0)
+                third.ends_with(0)
+    ends = [(event["reason"], event["host"]) for event in out.events("end")]
+    assert ends[:2] == [("node_lost", "host1"), ("signal", "host0")]
+    out.assert_identical_to(undisturbed)
+
+
+def test_all_nodes_hear_of_a_refusal(tmp_path):
+    run = write_run(tmp_path, model={"vocab_size": 10}, resources={"nodes": 2})
+    with Job(run, env=node(0)) as first:
+        first.until(lambda: list(tmp_path.glob("out/attempts/*/node-0.json")))
+        with Job(run, env=node(1)) as second:
+            second.ends_with(78)
+        assert "train.bin" in first.ends_with(78)
+
+
+@pytest.mark.full
+def test_a_killed_compile_leaves_no_lock_and_its_cache_carries_over(tmp_path, out):
+    run = write_run(tmp_path, model={"args": {"pause": 0.05}}, train={"compile": True, "steps": 100_000})
+    temporary = {"TMPDIR": str(tmp_path), "TORCH_LOGS": "+torch._inductor.codecache"}
+    with Job(run, "guard.hang_timeout=5s", env=temporary) as job:
+        job.until(lambda: list(tmp_path.glob("shardline-*/inductor/locks/*")), "a build lock")
+    with Job(run, "guard.hang_timeout=5s", env=temporary) as job:
+        job.until_steps(3)
+        job.process.terminate()
+        assert "hangs" not in job.ends_with(75)
+    assert not list(tmp_path.glob("shardline-*"))
+    with Job(run, env=temporary) as job:
+        job.until_steps(1)
+    logs = [(out.path / f"logs/attempt-00000{number}/rank-0.log").read_text() for number in (2, 3)]
+    assert "cache miss" in logs[0] and "cache hit" in logs[1] and "cache miss" not in logs[1]
