@@ -92,7 +92,15 @@ def test_the_base_fingerprint_goes_by_content(tmp_path, make_run, publish):
     assert hub.base_fingerprint(run) == hub.base_fingerprint(make_run(pretrained="copy"))
     (tmp_path / "w.pt").write_text("more")
     assert hub.base_fingerprint(run) != hub.base_fingerprint(make_run(pretrained="copy", weights="w.pt"))
+    assert hub.base_fingerprint(run) == hub.base_fingerprint(make_run(config=CONFIG, weights="copy"))
     assert hub.base_fingerprint(make_run(config=CONFIG)) is None
+
+
+def test_pretrained_weights_that_are_replaced_are_not_fetched(make_run, publish):
+    folder, run = publish("1"), make_run(pretrained="org/model", weights="w.pt")
+    (folder / "model.safetensors").unlink()
+    hub.fetch(run)
+    assert hub.model_folder(run) == folder
 
 
 def test_an_inline_config_takes_its_vocabulary_from_the_tokenizer(make_run):

@@ -33,7 +33,7 @@ def _downloads(run: Run) -> Iterator[tuple[str, str, snapshots.Part]]:
         ("model.pretrained", pretrained, "config"),
         ("model.config", run.model.config, "config"),
         ("tokenizer" if run.tokenizer else "model.pretrained", run.tokenizer or pretrained, "tokenizer"),
-        ("model.pretrained", pretrained, "weights"),
+        ("model.pretrained", None if run.model.weights else pretrained, "weights"),
     ]
     for key, name, part in wanted:
         if isinstance(name, str) and name != "bytes" and not os.path.isabs(name):
@@ -41,13 +41,15 @@ def _downloads(run: Run) -> Iterator[tuple[str, str, snapshots.Part]]:
 
 
 def model_folder(run: Run) -> Path | None:
-    """The local folder of `model.pretrained`. It uses no network."""
+    """The local folder of `model.pretrained`. If `model.weights` replaces its weights, it may lack them."""
     if not run.model.pretrained:
         return None
-    folder = snapshots.locate(run, "model.pretrained", run.model.pretrained, "weights")
+    part: snapshots.Part = "config" if run.model.weights else "weights"
+    folder = snapshots.locate(run, "model.pretrained", run.model.pretrained, part)
     if not folder.is_dir():
         raise UserError(f"model.pretrained: {folder} is a file. Name the folder that holds config.json.")
-    snapshots.check_weights("model.pretrained", run.model.pretrained, folder)
+    if part == "weights":
+        snapshots.check_weights("model.pretrained", run.model.pretrained, folder)
     return folder
 
 
@@ -117,16 +119,16 @@ def vocab_size(run: Run) -> int:
 
 
 def base_fingerprint(run: Run) -> str | None:
-    """Sizes and sampled blocks of the pretrained and the initial weights."""
-    folder = model_folder(run)
-    files = [str(file) for file in snapshots.weight_files(folder) if file.suffix != ".json"] if folder else []
+    """Sizes and sampled blocks of the weights that the run starts from. None if they are random."""
+    source = Path(run.model.weights) if run.model.weights else model_folder(run)
+    if source is None:
+        return None
     prints = []
-    for file in [*files, run.model.weights] if run.model.weights else files:
-        try:
-            size = os.path.getsize(file)
-            prints.append(quick_fingerprint(sampled_blocks(file, 0, size, WEIGHT_BLOCKS), size))
-        except OSError as error:
-            raise UserError(
-                f"{file}: cannot read these weights ({error.strerror}). Check the path."
-            ) from None
-    return digest(prints) if prints else None
+    try:
+        for file in snapshots.weight_files(source) if source.is_dir() else [source]:
+            if file.suffix != ".json":
+                size = file.stat().st_size
+                prints.append(quick_fingerprint(sampled_blocks(str(file), 0, size, WEIGHT_BLOCKS), size))
+    except OSError as error:
+        raise UserError(f"{source}: cannot read these weights ({error.strerror}). Check the path.") from None
+    return digest(prints)

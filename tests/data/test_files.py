@@ -43,6 +43,13 @@ def test_a_folder_says_what_it_leaves_out_and_a_glob_takes_any_ending(touch, mak
     assert [file.format for file in list_files(make_run("code/*.py")).files] == ["text"]
 
 
+def test_a_link_to_a_folder_does_not_double_its_files(tmp_path, touch, make_run):
+    touch("d/v1/a.txt")
+    (tmp_path / "d/latest").symlink_to("v1")
+    (tmp_path / "d/v1/up").symlink_to("../v1")
+    assert names(make_run("d")) == ["a.txt"]
+
+
 def test_the_run_does_not_train_on_its_own_metrics(touch, make_run):
     touch("a.jsonl", "runs/run/metrics.jsonl")
     assert names(make_run("**/*.jsonl")) == ["a.jsonl"]

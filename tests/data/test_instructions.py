@@ -158,7 +158,11 @@ def test_the_split_is_spread_over_the_file_and_shares_no_example(jsonl, corpus, 
 @pytest.mark.parametrize(
     ("record", "keys", "message"),
     [
-        ({"question": "?", "answer": "!"}, {}, r"line 1: there is no field .*question.*instructions\.fields"),
+        (
+            {"question": "?", "answer": "!"},
+            {},
+            r"line 1: there is no value for .*question.*instructions\.fields",
+        ),
         ({"prompt": "?"}, {}, "line 1: there is no field 'completion'"),
         ({"instruction": "?", "output": "!"}, {"fields": {"input": "contxt"}}, "no field 'contxt'"),
         ({"prompt": "?", "completion": None}, {}, "'completion' is null"),

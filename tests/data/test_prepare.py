@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from shardline.cli.prepare import prepare as prepare_command
 from shardline.cli.preview import preview
-from shardline.data import cache
+from shardline.data import cache, records
 from shardline.data.corpus import open_corpus
 from shardline.data.prepare import is_prepared, prepare
 from shardline.errors import UserError
@@ -76,6 +76,15 @@ def test_the_cache_moves_into_a_run_folder_that_is_mounted_alone(tmp_path, make_
 def test_a_cache_that_cannot_be_written_is_named(jsonl, corpus):
     with pytest.raises(UserError, match=r"cannot write there.*data\.cache"):
         corpus(jsonl("a.jsonl", ["some text"]), cache="a.jsonl/cache")
+
+
+def test_a_passing_fault_of_the_file_system_is_left_to_a_retry(jsonl, corpus, monkeypatch):
+    def stale(*arguments):
+        raise OSError(errno.ESTALE, "stale file handle")
+
+    monkeypatch.setattr(records, "_decompressed", stale)
+    with pytest.raises(OSError, match="stale file handle"):
+        corpus(jsonl("a.jsonl", ["some text"]))
 
 
 def test_a_bad_file_does_not_cost_the_ones_before_it(tmp_path, jsonl, corpus):

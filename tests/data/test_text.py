@@ -96,7 +96,7 @@ def test_a_long_text_gets_the_tokens_that_it_would_get_whole(
     tmp_path, marking_tokenizer, corpus, epoch, monkeypatch, byte_level, spaces
 ):
     monkeypatch.setattr(documents, "PART", 64)
-    monkeypatch.setattr(documents, "BATCH_CHARS", 500)
+    monkeypatch.setattr(encoded, "BATCH_CHARS", 500)
     text = (json.__doc__ + textwrap.__doc__) * 3
     text = text if spaces else "\n".join(word + "." for word in text.split())
     reference = tokenizers.Tokenizer.from_file(marking_tokenizer)
@@ -134,7 +134,7 @@ def test_a_bad_line_is_an_error_or_is_skipped_and_counted(tmp_path, corpus, epoc
 
 BAD_FILES = {
     "latin.txt": (b"fine\n" * 30_000 + b"caf\xe9\n", "line 30001: this is not UTF-8"),
-    "wide.txt": ("some text".encode("utf-16-le"), "line 1: this is not UTF-8"),
+    "wide.txt": ("some text".encode("utf-16-le"), "line 1: this has a NUL byte"),
     "wide.jsonl": (GOOD.decode().encode("utf-16"), "line 1: this is not UTF-8"),
     "part-0000": (GOOD * 2, "looks like JSONL"),
     "cut.json": (ARRAY[:-2], "line 16: the file is cut off"),

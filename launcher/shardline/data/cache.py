@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from shardline.config.schema import Run
+from shardline.data.files import is_passing
 from shardline.errors import UserError
 
 VERSION = 1
@@ -50,6 +51,8 @@ def writing(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
+        if is_passing(error):
+            raise
         raise UserError(
             f"{folder}: cannot write there ({error.strerror or error}). "
             "Make room, or point run_dir and data.cache at writable folders."

@@ -40,9 +40,10 @@ class Conversations:
     def turns(self, record: dict[str, Any]) -> list[Turn]:
         shape = next((shape for shape in self._shapes if record.get(self._name[shape]) is not None), None)
         if shape is None:
+            wanted = " or ".join(repr(self._name[shape]) for shape in self._shapes)
+            found = describe([key for key in record if record[key] is not None])
             raise Malformed(
-                f"there is no field {' or '.join(repr(self._name[shape]) for shape in self._shapes)}, only "
-                f"{describe([key for key in record if record[key] is not None])}; name the fields in "
+                f"there is no value for {wanted}, only for {found}; name the fields in "
                 "data.instructions.fields, such as {prompt: question, completion: answer}"
             )
         if shape == "messages":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardline.config.data import Data
-from shardline.data.encoded import BATCH_CHARS, Encoded
+from shardline.data.encoded import Encoded, batched
 from shardline.data.records import NOT_UTF8, Malformed, Reader, describe, is_unicode
 from shardline.data.tokenizer import Tokenizer
 from shardline.errors import UserError
@@ -58,15 +58,7 @@ class Documents:
         self.recipe = ["documents", tokenizer.fingerprint, data.min_chars, data.special_tokens]
 
     def batches(self, reader: Reader) -> Iterator[list[Part]]:
-        batch, size = [], 0
-        for part in self._plain(reader) if reader.file.format == "text" else self._records(reader):
-            batch.append(part)
-            size += len(part.text) + 32
-            if size >= BATCH_CHARS:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+        return batched(self._plain(reader) if reader.file.format == "text" else self._records(reader))
 
     def encode(self, batch: list[Part]) -> Encoded:
         ids, lengths = self._tokenizer.encode_all([part.before + part.text for part in batch])

@@ -5,9 +5,9 @@ import os
 import struct
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
@@ -21,6 +21,14 @@ TARGET = 1 << 31  # in an example's tokens, this bit marks the ones that are tra
 MAX_FOOTER = 1 << 16
 STEP = 1 << 18
 PIECES_FOOTER = struct.Struct("<qq")  # the version and the number of rows, as one more row
+
+
+class HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=HasText)
 
 
 class Encoded(NamedTuple):
@@ -40,6 +48,19 @@ class Entry(NamedTuple):
     """The largest id."""
     counts: dict[str, int]
     first_skipped: str
+
+
+def batched(items: Iterable[Item]) -> Iterator[list[Item]]:
+    """Groups items of about BATCH_CHARS characters. Each also costs memory of its own, however short."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item.text) + 32
+        if size >= BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def write_encoded(path: Path, dtype: str, batches: Iterable[Encoded], reader: Reader) -> None:

@@ -3,20 +3,24 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardline.config.data import Data
 from shardline.data.chat import Span
 from shardline.data.conversations import Conversations
-from shardline.data.encoded import BATCH_CHARS, TARGET, Encoded
+from shardline.data.encoded import TARGET, Encoded, batched
 from shardline.data.records import NOT_UTF8, Malformed, Reader, is_unicode
 from shardline.data.tokenizer import Tokenizer
 from shardline.errors import UserError
 
 MAX_CHARS = 1 << 24
-Rendered = tuple[str, list[Span]]
+
+
+class Rendered(NamedTuple):
+    text: str
+    answers: list[Span]
 
 
 class Examples:
@@ -46,23 +50,19 @@ class Examples:
         ]
 
     def batches(self, reader: Reader) -> Iterator[list[Rendered]]:
-        batch, size = [], 0
+        return batched(self._rendered(reader))
+
+    def _rendered(self, reader: Reader) -> Iterator[Rendered]:
         for line, record in reader.records(self._conversations.columns):
             try:
                 rendered = self._render(record)
             except Malformed as problem:
                 reader.bad(line, str(problem))
                 continue
-            if rendered is None:
+            if rendered:
+                yield rendered
+            else:
                 reader.counts["dropped"] += 1
-                continue
-            batch.append(rendered)
-            size += len(rendered[0])
-            if size >= BATCH_CHARS:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
 
     def encode(self, batch: list[Rendered]) -> Encoded:
         # A conversation is tokenized whole, as it will be in use; offsets tell which tokens are answers.
@@ -95,7 +95,7 @@ class Examples:
             raise Malformed(f"this example is over {MAX_CHARS:,} characters long; shorten it")
         if self._settings.eos and not text[spans[-1][1] :].strip():
             text = text[: spans[-1][1]]  # so that EOS comes right after the end of turn
-        return text, spans
+        return Rendered(text, spans)
 
     def _marked(self, encoding: Any, spans: list[Span]) -> tuple[np.ndarray, int]:
         """The tokens with their target bits, and where the last answer begins."""

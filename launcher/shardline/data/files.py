@@ -1,5 +1,7 @@
 """Which files the run file names, in what order, and what each holds. It opens none of them."""
 
+import errno
+import functools
 import glob
 import os
 import re
@@ -104,7 +106,14 @@ def stamp(path: str) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def unreadable(path: str, error: Exception) -> UserError:
+def is_passing(error: Exception) -> bool:
+    """A shared file system's hiccup, which is worth a retry and so is no UserError."""
+    return isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+
+
+def unreadable(path: str, error: Exception) -> Exception:
+    if is_passing(error):
+        return error
     if isinstance(error, OSError) and error.errno:
         return UserError(f"{path}: cannot read it ({error.strerror}). Check the file and its permissions.")
     return UserError(f"{path} is cut off or damaged ({error}). Copy or download it again.")
@@ -126,7 +135,7 @@ def _expand(
         paths = [path for path in paths if not path.startswith(own)]
     if not paths:
         raise UserError(f"{key}: {_why_nothing(pattern)}")
-    paths = sorted(set(paths), key=natural)[:limit]
+    paths = _once_each(sorted(paths, key=natural))[:limit]
     files = [File(path, _format(path, run.data.format), text_key, stamp(path)) for path in paths]
     families = {(file.format in TOKENS, file.format in RECORDS): file for file in reversed(files)}
     if len(families) > 1:
@@ -136,6 +145,16 @@ def _expand(
             "Name one kind with a glob such as *.jsonl, or set data.format."
         )
     return files
+
+
+def _once_each(paths: list[str]) -> list[str]:
+    """A link to a folder, such as `latest`, must not bring its files in twice."""
+    real = functools.cache(os.path.realpath)
+    first: dict[tuple[str, str], str] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        first.setdefault((real(folder), name), path)
+    return list(first.values())
 
 
 def _in_folder(folder: str, chosen: str, notes: list[str]) -> list[str]:

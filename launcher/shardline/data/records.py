@@ -19,6 +19,7 @@ MAX_RECORD = 1 << 28  # characters
 CHUNK = 1 << 16
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+HAS_NUL = "this has a NUL byte, as binary and UTF-16 files do; save the file as UTF-8 text"
 SPACE = re.compile(r"[ \t\n]*")
 
 
@@ -65,7 +66,7 @@ class Reader:
                 if "\0" in chunk or not is_unicode(chunk):
                     for number, one in enumerate(io.StringIO(chunk), line):
                         if NOT_TEXT.search(one):
-                            self.bad(number, NOT_UTF8)
+                            self.bad(number, HAS_NUL if "\0" in one else NOT_UTF8)
                         else:
                             yield one
                 else:
