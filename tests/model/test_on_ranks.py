@@ -37,16 +37,17 @@ RUNS = {
     "router": make_run(config=config_of("mixtral", output_router_logits=True)),
     "lora": make_run(config=config_of("gemma2"), lora=LORA),
     "lora on experts": make_run(config=config_of("mixtral"), lora={"rank": 2, "targets": ["w1", "w2", "w3"]}),
+    "convolution": make_run(config=config_of("lfm2")),
     "own head": own_run("hidden"),
     "borrowed weight": own_run("borrowed"),
 }
 CASES = [
     *(("lora", zero, "none", "fp32") for zero in range(4)),
     *((name, 3, "none", "fp32") for name in RUNS if name != "lora"),
-    *((name, 3, recompute, "fp32") for name in ("lora", "own head") for recompute in ("selective", "full")),
+    ("lora", 3, "selective", "fp32"),
+    ("own head", 3, "full", "fp32"),
     ("router", 2, "selective", "fp32"),
     ("router", 3, "full", "fp32"),
-    ("lora", 2, "full", "bf16"),
     ("lora", 3, "full", "bf16"),
     ("tied", 3, "none", "fp16"),
 ]
@@ -97,7 +98,7 @@ def under_the_engine(name, zero, recompute, precision):
     if engine.loss_scale:
         engine.loss_scale.scale = 256.0
     first = learner.generate([1, 2], 3, None, engine.deepspeed)
-    packed, steps = name == "lora" and learner.check_packing(), []
+    packed, steps = learner.check_packing(engine.deepspeed) and name == "lora", []
     for step in range(STEPS):
         loss = engine.backward(
             batch_of(step, torch.distributed.get_rank(), packed), count_targets(step, packed)

@@ -44,7 +44,7 @@ def test_rounding_does_not_prevent_packing(precision):
     "run",
     [
         make_run(config=config_of("lfm2")),
-        make_run(config=config_of("roberta")),
+        make_run(config=config_of("roberta", pad_token_id=0)),
         make_run(config=config_of("bloom")),
         make_run(config=config_of("llama"), attention="eager"),
         own_run(),

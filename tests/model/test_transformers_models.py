@@ -136,6 +136,7 @@ def test_weights_with_more_layers_than_the_model_are_refused(tmp_path):
         (config_of("llama", n_layer=8), "no setting 'n_layer'"),
         (config_of("llama", num_attention_heads=5), "does not make a model"),
         (config_of("llama", num_key_value_heads=3), "num_key_value_heads"),
+        (config_of("llama", rope_theta=float("nan")), "rope_theta is NaN"),
         (config_of("llama", hidden_act="relish"), "relish"),
         (config_of("llama", quantization_config={"bits": 4}), "quantized"),
         (config_of("gpt2", n_positions=8), "only 8 positions"),

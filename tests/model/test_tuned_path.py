@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardline.errors import UserError
 from shardline_training.model import build, fp8
 from shardline_training.model.blocks import find_blocks
+from shardline_training.model.loss import fused_loss
 from support.learners import (
     DEVICES,
     assert_near,
@@ -129,6 +130,42 @@ def test_all_blocks_share_their_compiled_code_whatever_the_lengths(packed, monke
         gradients(learner, packed_and_padded(lengths=lengths)[0 if packed else 1])
         counts.append(len(graphs))
     assert 0 < counts[0] <= (6 if packed else 1) and counts[1] == counts[-1]
+
+
+@pytest.mark.full
+def test_packed_rows_compile_without_a_break_where_the_varlen_kernel_is_used(monkeypatch):
+    """The meta device traces the GPU's kernel, forward and backward, without running it."""
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    run = make_run(config=config_of("mistral"), lora={"rank": 2})
+    learner = make_learner(run, compile=True, precision="bf16")
+    assert learner.check_packing()
+    learner.to("meta").predictor.varlen = True
+    # The first block's input needs no gradient, and each of the two kinds is compiled once for any length.
+    with torch._dynamo.config.patch(recompile_limit=4):
+        for lengths in [(5, 9, 3), (4, 11), (7, 2, 6, 6), (3, 10)]:
+            assert None not in gradients(learner, packed_and_padded("meta", lengths)[0])[1].values()
+
+
+@pytest.mark.slow
+def test_a_compiled_block_still_reports_to_the_router_loss(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    run = make_run(config=config_of("mixtral", output_router_logits=True, router_aux_loss_coef=1.0))
+    plain, tuned = make_learner(run), make_learner(run, compile=True, activation_checkpointing="full")
+    assert_near(gradients(tuned, make_batch())[1], gradients(plain, make_batch())[1])
+
+
+@pytest.mark.full
+def test_generated_code_equals_the_plain_path():
+    torch.compiler.reset()
+    run, batch = make_run(config=config_of("gemma2")), make_batch()
+    tuned = make_learner(run, compile=True, activation_checkpointing="selective")
+    loss, _ = fused_loss(tuned.predictor(batch, fuse=True).logits, batch.targets, False, compiled=True)
+    loss.backward()
+    expected, reference = gradients(make_learner(plain_run("gemma2")), batch)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_near({name: tensor.grad for name, tensor in tuned.tensors().items()}, reference)
 
 
 def test_blocks_are_found_by_repetition_class_or_path():

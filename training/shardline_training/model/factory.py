@@ -153,7 +153,7 @@ class FactoryPredictor:
                 f"{self.vocab_size} ids. {fix}.{hint}"
             )
 
-    def can_pack(self) -> bool:
+    def can_pack(self, device: torch.device) -> bool:
         return False
 
     def notes(self) -> list[str]:

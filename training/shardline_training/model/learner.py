@@ -1,6 +1,8 @@
 """A model and its loss in one module, which is what the engine wraps."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,22 +34,22 @@ class Learner(nn.Module):
             self.unsaved = {name for name in parameters if not lora.is_adapter(name)}
 
     def forward(
-        self, batch: MicroBatch, score: bool = False, guess: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
+        self, batch: MicroBatch | Callable[[], Any], score: bool = False
+    ) -> tuple[Any, Tensor | None]:
         """The loss, summed over the targets in fp32, and with `score` the number of right guesses.
 
-        With `guess`, the first value is the likeliest token after each row instead.
+        Given a function instead of a batch, it returns that function's result first. This is how other work
+        gets inside the engine's forward pass, where ZeRO-3 gathers weights that a layer borrows from another.
         """
-        prediction = self.predictor(batch, fuse=self.run.train.fused_loss is not False and not guess)
-        logits = prediction.logits
-        if isinstance(logits, Head):
+        if callable(batch):
+            return batch(), None
+        prediction = self.predictor(batch, fuse=self.run.train.fused_loss is not False)
+        if isinstance(prediction.logits, Head):
             self.fused = True
             compiled = self.setup.compile and self.setup.device == "cuda"
-            loss, right = fused_loss(logits, batch.targets, score, batch.scored, compiled)
-        elif guess:
-            return logits[:, -1].argmax(-1), None
+            loss, right = fused_loss(prediction.logits, batch.targets, score, batch.scored, compiled)
         else:
-            loss, right = plain_loss(logits, batch.targets, score)
+            loss, right = plain_loss(prediction.logits, batch.targets, score)
         if prediction.aux_loss is not None and not score:
             loss = loss + prediction.aux_loss * (batch.targets != IGNORE).sum()
         return loss, right
@@ -71,33 +73,41 @@ class Learner(nn.Module):
             shapes = {name: whole_shape(t) for name, t in self.tensors().items() if lora.is_adapter(name)}
             yield from lora.initial_adapters(shapes, self.run.seed)
 
-    def check_packing(self) -> bool:
-        """Whether packed examples get the loss that they would get alone. All ranks must call it."""
-        return self.predictor.can_pack()
+    @torch.no_grad()
+    def check_packing(self, through: Callable[..., Any] | None = None) -> bool:
+        """Whether packed examples get the loss that they would get alone.
+
+        All ranks must call it. `through` is the engine that wraps this module.
+        """
+        return (through or self)(partial(self.predictor.can_pack, torch.device(self.setup.device)))[0]
 
     @torch.no_grad()
     def generate(
         self, ids: list[int], new_tokens: int, eos_id: int | None, through: Callable[..., Any] | None = None
     ) -> list[int]:
-        """The greedy continuation, without its end-of-text token. All ranks must call it alike.
-
-        `through` is the engine that wraps this module, which ZeRO-3 needs to find borrowed weights.
-        """
+        """The greedy continuation, without its end-of-text token. It is called as `check_packing` is."""
         training, tokens = self.training, list(ids)
         self.eval()
         try:
             for _ in range(new_tokens):
-                row = torch.tensor([tokens[-self.run.data.seq_len :]], device=self.setup.device)
-                token, _ = (through or self)(MicroBatch(row, row), guess=True)
-                if self.setup.zero == 3 and self.setup.world > 1:
-                    # A rank that rounded its way to another token could stop early and hang the rest.
-                    torch.distributed.broadcast(token, 0)
-                if int(token) == eos_id:
+                token, _ = (through or self)(partial(self._next_token, tokens))
+                if token == eos_id:
                     break
-                tokens.append(int(token))
+                tokens.append(token)
         finally:
             self.train(training)
         return tokens[len(ids) :]
+
+    def _next_token(self, tokens: list[int]) -> int:
+        row = torch.tensor([tokens[-self.run.data.seq_len :]], device=self.setup.device)
+        logits = self.predictor(MicroBatch(row, row), fuse=self.run.train.fused_loss is not False).logits
+        if isinstance(logits, Head):
+            logits = replace(logits, terms=[(x[:, -1:], weight) for x, weight in logits.terms]).logits()
+        token = logits[0, -1].argmax()
+        if self.setup.zero == 3 and self.setup.world > 1:
+            # A rank that rounded its way to another token could stop early and hang the rest.
+            torch.distributed.broadcast(token, 0)
+        return int(token)
 
     def flops_per_token(self, seq_len: int) -> float:
         return summary.flops_per_token(self.model, self.blocks, seq_len)

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardline_training.data.batch import IGNORE
 
 # Logits per chunk: enough to fill a GPU, and on a CPU few enough to stay in the cache.
-CPU_CHUNK, GPU_CHUNK = 2**21, 2**29
+CPU_CHUNK, GPU_CHUNK = 2**21, 2**28
 # Each chunk reads the whole head, so thinner chunks would be bound by memory traffic.
 MIN_ROWS = 512
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from shardline_training.data.batch import MicroBatch
@@ -23,7 +24,7 @@ class Predictor(Protocol):
     def __call__(self, batch: MicroBatch, fuse: bool) -> Prediction:
         """With `fuse`, the logits are left uncomputed where the model allows it."""
 
-    def can_pack(self) -> bool:
+    def can_pack(self, device: torch.device) -> bool:
         """Whether examples that share a row are kept apart."""
 
     def notes(self) -> list[str]:

@@ -92,15 +92,15 @@ class TransformersPredictor:
             )
         self.examined = True
 
-    def can_pack(self) -> bool:
+    def can_pack(self, device: torch.device) -> bool:
         """Packs an example behind one of NaNs, which would reach it through any layer that mixes tokens."""
-        device = next(self.model.parameters()).device
         self._examine(device)
         if not self.own_attention:
             return False
         length = min(8, self.run.data.seq_len)
         positions = torch.arange(length, device=device)[None]
-        ids = positions % self.config.vocab_size
+        # Ids from the middle, since those at either end tend to have a special meaning.
+        ids = (positions + self.config.vocab_size // 2) % self.config.vocab_size
         borders = torch.tensor([0, length, 2 * length], dtype=torch.int32, device=device)
         packing = Packing(borders, (length, length), length)
         forward = partial(self._forward, position_ids=positions.repeat(1, 2), shardline_packing=packing)

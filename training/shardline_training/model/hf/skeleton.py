@@ -25,7 +25,7 @@ def skeleton(run: Run, dtype: torch.dtype = torch.float32, attention: str | None
     kind = _config_class(values, where)
     options = {"attn_implementation": attention} if attention else {}
     try:
-        config = kind.from_dict(json.loads(json.dumps(values), object_hook=_special_float))
+        config = kind.from_dict(json.loads(json.dumps(values), object_hook=_with_special_floats))
         if isinstance(run.model.config, dict):
             _refuse_unknown_keys(run.model.config, config)
         _check_heads(config.get_text_config(decoder=True), where)
@@ -40,15 +40,17 @@ def skeleton(run: Run, dtype: torch.dtype = torch.float32, attention: str | None
         ) from error
 
 
-def _special_float(mapping: dict[str, Any]) -> Any:
+def _with_special_floats(mapping: dict[str, Any]) -> Any:
     """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    if undefined := [key for key, value in mapping.items() if value != value]:
+        raise ValueError(f"{undefined[0]} is NaN; give it a number")
     return float(mapping["__float__"]) if mapping.keys() == {"__float__"} else mapping
 
 
 def _config_class(values: dict[str, Any], where: str) -> Any:
     name = values.get("model_type")
     if not isinstance(name, str) or name not in CONFIG_MAPPING:
-        near = difflib.get_close_matches(str(name).lower(), list(CONFIG_MAPPING.keys()), n=1)
+        near = difflib.get_close_matches(str(name).lower(), list(CONFIG_MAPPING.keys()), 1, 0.8)
         fix = f"Did you mean {near[0]}?" if near else "A newer transformers may know it."
         if "auto_map" in values:
             fix = "Shardline runs no code that comes with a model; load it yourself through model.factory."
