@@ -5,12 +5,12 @@ import math
 
 import pytest
 import torch
-from support.ranks import on_ranks
-from support.toy import Toy, initial_weights, step_batch, train_step
 
 from shardline.config.optimizer import Optimizer
 from shardline.config.setup import Setup
 from shardline_training.data.batch import IGNORE
+from support.ranks import on_ranks
+from support.toy import Toy, initial_weights, step_batch, train_step
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,6 @@
 import pytest
 from filelock import FileLock
+
 from support.runs import Output, train, write_run
 
 TWO_RANKS = {

@@ -4,6 +4,7 @@ import signal
 
 import psutil
 import pytest
+
 from support.runs import Job, Output, train, wait_for, write_run
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,9 @@ def gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-def test_a_kill_in_mid_save_a_crash_and_hangs_leave_the_run_bit_identical(two_ranks, out, undisturbed, orders):
+def test_a_kill_in_mid_save_a_crash_and_hangs_leave_the_run_bit_identical(
+    two_ranks, out, undisturbed, orders
+):
     with Job(two_ranks) as job:
         job.until_steps(6)
         ranks = job.ranks()
@@ -69,7 +72,9 @@ def test_out_of_memory_shrinks_an_auto_micro_batch_and_keeps_the_batch(tmp_path,
 def test_real_memory_exhaustion_on_a_gpu_is_survived(tmp_path):
     import torch
 
-    run = write_run(tmp_path, train={"micro_batch": "auto", "steps": 3}, model={"factory": "hungry.py:Hungry"})
+    run = write_run(
+        tmp_path, train={"micro_batch": "auto", "steps": 3}, model={"factory": "hungry.py:Hungry"}
+    )
     third = torch.cuda.get_device_properties(0).total_memory // 3
     (tmp_path / "hungry.py").write_text(
         "import torch\nfrom model import Tiny\n\n"

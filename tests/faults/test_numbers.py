@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from support.runs import Job, Output, tokens, train, write_run
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,12 @@ def test_a_step_that_is_not_finite_is_skipped_counted_and_logged(tmp_path, out):
     plant(tmp_path, NAN_TOKEN, [2 * 7 + 1])
     assert "Step 3 is skipped" in train(run)
     lines = out.metrics()
-    assert [(line["step"], line.get("skipped")) for line in lines] == [(3, True), (5, None), (10, None), (12, None)]
+    assert [(line["step"], line.get("skipped")) for line in lines] == [
+        (3, True),
+        (5, None),
+        (10, None),
+        (12, None),
+    ]
     assert lines[-1]["loss"] < 4.3 and lines[-1]["tokens"] == 12 * 7 * 8
     assert [event["step"] for event in out.events("skip")] == [3]
 
@@ -36,7 +42,11 @@ def test_a_diverged_run_rolls_back_skips_the_samples_and_later_resumes_agree(tmp
         job.until_steps(1)
     train(run)
     (rollback,) = out.events("rollback")
-    assert (rollback["healthy_step"], rollback["diverged_step"], rollback["skip"]) == (13, 21, [13 * 7, 21 * 7])
+    assert (rollback["healthy_step"], rollback["diverged_step"], rollback["skip"]) == (
+        13,
+        21,
+        [13 * 7, 21 * 7],
+    )
     assert [line["step"] for line in out.metrics()] == list(range(1, 41))
     assert max(line["loss"] for line in out.metrics()) < 5
 

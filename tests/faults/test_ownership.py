@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from support.runs import Job, train, wait_for, write_run
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,9 @@ def node(index, **more):
 
 
 def test_a_second_job_is_refused_and_an_old_attempt_that_wakes_writes_nothing(tmp_path, out):
-    run = write_run(tmp_path, model={"args": {"pause": 0.05}}, train={"steps": 100_000}, guard={"lease": "4s"})
+    run = write_run(
+        tmp_path, model={"args": {"pause": 0.05}}, train={"steps": 100_000}, guard={"lease": "4s"}
+    )
     with Job(run, "checkpoint.every=1") as old:
         old.until_steps(5)
         text = train(run, code=78)
@@ -36,7 +39,9 @@ def test_a_second_job_is_refused_and_an_old_attempt_that_wakes_writes_nothing(tm
 def test_two_nodes_go_on_when_one_is_killed_or_stopped_and_replaced(two_ranks, out, undisturbed):
     def start(index):
         overrides = ("resources.nodes=2", "resources.per_node=1")
-        return Job(two_ranks, *overrides, env=node(index, SHARDLINE_REJOIN="1", SHARDLINE_HOST=f"host{index}"))
+        return Job(
+            two_ranks, *overrides, env=node(index, SHARDLINE_REJOIN="1", SHARDLINE_HOST=f"host{index}")
+        )
 
     with start(0) as first, start(1) as second:
         first.until_steps(7)

@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+
 from support.runs import Job, shardline, train, write_run
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,10 @@ def test_a_stopped_run_loses_no_step_and_ends_bit_identical(two_ranks, out, undi
 
 
 def test_a_long_step_is_abandoned_and_leaves_no_trace(tmp_path, out, orders):
-    model, length = {"args": {"pause": 0.001, "statistic": True}}, {"batch": 100, "micro_batch": 1, "steps": 12}
+    model, length = (
+        {"args": {"pause": 0.001, "statistic": True}},
+        {"batch": 100, "micro_batch": 1, "steps": 12},
+    )
     run = write_run(tmp_path, model=model, train=length, checkpoint={"every": 100, "grace": "30s"})
     with Job(run) as job:
         job.until_steps(2)
@@ -92,7 +96,9 @@ def test_max_time_saves_in_time_and_a_slow_save_is_warned_of(tmp_path, out):
 
 
 def test_when_the_grace_runs_out_the_previous_checkpoint_stands(tmp_path, out, orders):
-    run = write_run(tmp_path, model={"args": {"pause": 0.05}}, train={"steps": 1000}, checkpoint={"every": 20})
+    run = write_run(
+        tmp_path, model={"args": {"pause": 0.05}}, train={"steps": 1000}, checkpoint={"every": 20}
+    )
     with Job(run, "checkpoint.grace=2s") as job:
         job.until(lambda: out.step() > 21)
         (orders / "spin-0").touch()

@@ -4,6 +4,7 @@ import resource
 import shutil
 
 import pytest
+
 from support.runs import Job, Output, shardline, train, write_run
 from support.s3 import S3Server
 
@@ -82,6 +83,9 @@ def test_a_run_outlives_its_folder_and_an_outage_of_its_s3_mirror(tmp_path, out)
         assert f"Resumed from step {stopped_at} " in train(run, env=s3.environment)
         checked = shardline("verify", out.path, env=s3.environment)
         assert checked.returncode == 0 and checked.stdout.count("in s3://runs/tiny: whole") == 2
-        assert s3.store.cat("runs/tiny/final/model.safetensors") == (out.path / "final/model.safetensors").read_bytes()
+        assert (
+            s3.store.cat("runs/tiny/final/model.safetensors")
+            == (out.path / "final/model.safetensors").read_bytes()
+        )
     train(run, "checkpoint.mirror=", "run_dir=undisturbed")
     out.assert_identical_to(Output(tmp_path / "undisturbed"))

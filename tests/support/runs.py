@@ -87,7 +87,10 @@ class Output:
         return [{key: line[key] for key in keys if key in line} for line in self.metrics()]
 
     def weights(self, export="final"):
-        return {name: array.tobytes() for name, array in load_file(self.path / export / "model.safetensors").items()}
+        return {
+            name: array.tobytes()
+            for name, array in load_file(self.path / export / "model.safetensors").items()
+        }
 
     def assert_identical_to(self, other):
         assert self.curve() and self.curve() == other.curve()
@@ -129,7 +132,9 @@ class Job:
         def met():
             ended = self.process.poll() is not None
             result = condition()
-            assert result or not ended, f"the job ended with {self.process.returncode} before {what}:\n{self.text}"
+            assert result or not ended, (
+                f"the job ended with {self.process.returncode} before {what}:\n{self.text}"
+            )
             return result
 
         return wait_for(met, what)

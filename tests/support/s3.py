@@ -31,9 +31,15 @@ class S3Server:
         import s3fs
 
         folder.mkdir()
-        identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        identity = {
+            "name": KEY,
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        services = [f"{name}.port{kind}" for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        services = [
+            f"{name}.port{kind}" for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        ]
         ports = dict(zip(services, free_ports(len(services)), strict=True))
         self.port, self.connected = ports["s3.port"], True
         command = ["weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", "-s3"]

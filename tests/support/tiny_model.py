@@ -32,7 +32,7 @@ class Tiny(nn.Module):
 
     def __init__(self, width=16, dropout=0.1, pause=0.0, statistic=False):
         super().__init__()
-        self.pause, self.statistic = pause, statistic
+        self.pause, self.statistic, self.passes = pause, statistic, 0
         self.embed = nn.Embedding(VOCAB, width)
         self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(2))
         self.head = nn.Linear(width, VOCAB)
@@ -59,7 +59,8 @@ class Tiny(nn.Module):
         orders, rank = Path(os.environ["TINY_FAULTS"]), os.environ["RANK"]
         if (orders / "rows").exists() and len(ids) > int((orders / "rows").read_text()):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        if (orders / f"crash-always-{rank}").exists():
+        self.passes += 1
+        if (orders / f"crash-always-{rank}").exists() and self.passes > 1:
             raise ValueError("the tiny model broke")
         for order in ("crash", "spin", "dawdle"):
             if (orders / f"{order}-{rank}").exists():

@@ -32,14 +32,16 @@ def plan_rollback(progress: Progress, run: Run, first_step: int) -> Rollback | N
     if not guard.rollback or progress.suspect_steps < guard.patience:
         if progress.skipped_in_a_row >= max(MAX_SKIPPED_IN_A_ROW, guard.patience):
             raise UserError(
-                f"The gradient has not been finite for {progress.skipped_in_a_row} steps, up to step {progress.step}. "
+                f"The gradient has not been finite for {progress.skipped_in_a_row} steps, "
+                f"up to step {progress.step}. "
                 "Check the model and its initial weights, lower optimizer.lr, or set guard.rollback."
             )
         return None
     if progress.rollbacks >= guard.max_rollbacks:
         raise UserError(
-            f"The loss has diverged at step {progress.step - progress.suspect_steps + 1}, after {progress.rollbacks} "
-            "rollbacks. Lower optimizer.lr, or raise guard.max_rollbacks, and run it again."
+            f"The loss has diverged at step {progress.step - progress.suspect_steps + 1}, "
+            f"after {progress.rollbacks} rollbacks. "
+            "Lower optimizer.lr, or raise guard.max_rollbacks, and run it again."
         )
     healthy = max(last_healthy_step(progress, guard.patience), first_step)
     since = max(progress.taken - (progress.step - healthy) * run.train.batch, 0)

@@ -46,7 +46,7 @@ class Evaluation:
                     if self.team.agree().stop:
                         return None
                     ids = self.engine.generate(
-                        self.tokenizer.encode(prompt), self.run.eval.new_tokens, self.tokenizer.eos_id
+                        self.tokenizer.encode(prompt), self.run.eval.new_tokens, self.tokenizer.stop_id
                     )
                     figures["generations"].append({"prompt": prompt, "text": self.tokenizer.decode(ids)})
             return figures

@@ -23,11 +23,11 @@ PERIOD = 0.5
 
 class _ToUser(logging.Handler):
     def __init__(self, link: "Link") -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self.link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.link.warn(record.getMessage())
+        (self.link.warn if record.levelno >= logging.WARNING else self.link.say)(record.getMessage())
 
 
 class Link:
@@ -46,7 +46,9 @@ class Link:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != assignment.agent_pid:
             os._exit(1)
-        logging.getLogger("shardline_training").addHandler(_ToUser(self))
+        logger = logging.getLogger("shardline_training")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_ToUser(self))
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
         # Python's handlers wait for the main thread, which may be deep in a library. This wakes our own.
@@ -95,18 +97,18 @@ class Link:
 
     def _switch(self, name: str) -> None:
         with self._lock:
-            self.spent, self.phase_began = self._spent(), time.monotonic()
+            self.spent, self.phase_began = self.spent_so_far(), time.monotonic()
             self.facts["phase"] = name
             self.tick()
         self.report()
 
-    def _spent(self) -> dict[str, float]:
+    def spent_so_far(self) -> dict[str, float]:
         phase = self.facts["phase"]
         return self.spent | {phase: self.spent.get(phase, 0.0) + time.monotonic() - self.phase_began}
 
     def report(self) -> None:
         with self._lock:
-            self.send("facts", self.facts | {"spent": self._spent()})
+            self.send("facts", self.facts | {"spent": self.spent_so_far(), "reported": time.time()})
 
     def say(self, text: str) -> None:
         """All ranks may call it; the first is heard."""

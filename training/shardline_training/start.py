@@ -64,7 +64,7 @@ def start(assignment: Assignment, link: Link) -> Trainer:
         attempt.record("setup", **asdict(setup), hardware=hardware_name(team.device))
     link.facts |= {"resumed_from": step, "first_step": progress.step, "setup": asdict(setup)}
 
-    packs = corpus.examples and run.data.pack and learner.check_packing()
+    packs = corpus.examples and corpus.pack and engine.can_pack()
     collator = Collator(run.data.seq_len, setup, corpus.examples, packs)
     journal = Journal(attempt, course, corpus, progress, learner, team)
     # What start-up made lives to the end, and need not be looked at by each collection.

@@ -56,5 +56,6 @@ def verify(
         raise UserError(f"{run_dir} has no checkpoint.")
     if not all(results):
         raise UserError(
-            f"{results.count(False)} of {len(results)} are damaged. `shardline train` resumes from the newest whole one."
+            f"{results.count(False)} of {len(results)} are damaged. "
+            "`shardline train` resumes from the newest whole one."
         )

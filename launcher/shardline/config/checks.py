@@ -32,7 +32,8 @@ def check_run(run: Run) -> None:
 def _require(key: str, path: str) -> None:
     if not os.path.exists(path):
         raise UserError(
-            f"{key}: {path} does not exist. Paths are relative to the run file, and in overrides to the working folder."
+            f"{key}: {path} does not exist. "
+            "Paths are relative to the run file, and in overrides to the working folder."
         )
 
 

@@ -56,7 +56,7 @@ def _next_attempt(node: Node, done: int) -> tuple[Attempt, Holder] | Ending:
 
 
 def _report_replacement(attempt: Attempt, index: int, host: str) -> None:
-    """This node's predecessor is in the attempt. If it has gone silent, node 0 need not wait out the lease."""
+    """If this node's predecessor has gone silent in the attempt, node 0 need not wait out the lease."""
     silence = Silence(attempt, index)
     while silence.seconds() < 3:
         if attempt.ending() or attempt.fenced():

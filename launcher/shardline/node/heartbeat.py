@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -25,7 +26,13 @@ class Heartbeat:
 
     def beat(self) -> None:
         ending = self.ending and asdict(self.ending)
-        record = {"host": self.host, "state": self.state, "facts": self.facts, "ending": ending}
+        record = {
+            "host": self.host,
+            "state": self.state,
+            "facts": self.facts,
+            "ending": ending,
+            "time": time.time(),
+        }
         with self._lock:
             try:
                 write_json(self.file, record, durable=False)

@@ -145,7 +145,8 @@ class Lead:
             if setup := economise(attempt, node.run):
                 layout = f"ZeRO-{setup.zero}, activation checkpointing {setup.activation_checkpointing}"
                 node.console.warn(
-                    f"{ending.detail}\nGoing on with micro-batch {setup.micro_batch} ({layout}) and the same batch."
+                    f"{ending.detail}\n"
+                    f"Going on with micro-batch {setup.micro_batch} ({layout}) and the same batch."
                 )
             else:
                 return replace(ending, detail=f"{ending.detail}\n{MEMORY_ADVICE}", exit_code=Exit.HOPELESS), 0
@@ -179,7 +180,8 @@ class Lead:
                 self.attempt.record("mirror_complete")
             else:
                 node.console.warn(
-                    "The mirror lacks the newest work, which is safe in the run folder. Running the command again copies it."
+                    "The mirror lacks the newest work, which is safe in the run folder. "
+                    "Running the command again copies it."
                 )
         if ending.reason == "refused":
             # A node that came too late to hear this would wait for an attempt that never comes.

@@ -20,7 +20,7 @@ def root_cause(endings: list[Ending]) -> Ending:
 
 
 def failures_in_a_row(attempt: Attempt) -> int:
-    """Counts `attempt` and those failures of its job just before it that began from today's newest checkpoint."""
+    """Counts `attempt`, and its job's failures since the newest checkpoint was made."""
     newest = max(saved_steps(attempt.folder), default=None)
     holder, count = attempt.holder(), 0
     for earlier in reversed(all_attempts(attempt.folder)):
@@ -39,8 +39,8 @@ def failures_in_a_row(attempt: Attempt) -> int:
 def decide(ending: Ending, failures: int, max_failures: int) -> Ending:
     """Sets the exit code, or leaves it None for a restart."""
     if ending.reason in FAILURES and failures >= max_failures and ending.reason != "unsaved":
-        detail = f"{ending.detail}\nThat is failure {failures} in a row with no new checkpoint, so the run gives up."
-        return replace(ending, detail=detail, exit_code=Exit.HOPELESS)
+        advice = f"That is failure {failures} in a row with no new checkpoint, so the run gives up."
+        return replace(ending, detail=f"{ending.detail}\n{advice}", exit_code=Exit.HOPELESS)
     return replace(ending, exit_code=CODES.get(ending.reason))
 
 

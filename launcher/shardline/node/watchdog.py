@@ -21,7 +21,7 @@ class Watchdog:
         self.looked = self.awake_since = time.monotonic()
 
     def check(self, others_patient: bool) -> Ending | None:
-        """`others_patient` says that another node is in a slow phase, for which these ranks may be waiting."""
+        """`others_patient` says that these ranks may be waiting for another node in a slow phase."""
         now = time.monotonic()
         # Time in which this agent was itself suspended says nothing about its ranks.
         if now - self.looked > self.guard.hang_timeout / 2:

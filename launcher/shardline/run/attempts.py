@@ -166,8 +166,16 @@ class Attempt:
             events.close()
 
     def end(self, ending: Ending) -> None:
+        # The account of its time goes into the events, which alone reach a mirror.
+        known = beat.facts if (beat := self.beat()) else {}
+        facts = {key: known[key] for key in ("step", "spent", "kept_seconds", "reported") if key in known}
         self.record(
-            "end", reason=ending.reason, detail=ending.detail, host=ending.host, exit_code=ending.exit_code
+            "end",
+            reason=ending.reason,
+            detail=ending.detail,
+            host=ending.host,
+            exit_code=ending.exit_code,
+            facts=facts,
         )
         self.fence()
         with suppress(OSError):

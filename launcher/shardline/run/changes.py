@@ -21,6 +21,7 @@ def identity(run: Run, corpus: Corpus) -> dict[str, Any]:
             "train.batch": run.train.batch,
             "data.seq_len": run.data.seq_len,
             "optimizer.name": run.optimizer.name,
+            "optimizer.block_size": run.optimizer.block_size if run.optimizer.name == "shampoo" else None,
             "the LoRA base's weights": base_fingerprint(run) if run.model.lora else None,
         },
         "data": corpus.identity,
@@ -55,7 +56,8 @@ def refuse(run: Run, step: int, lines: list[str]) -> None:
     raise UserError(
         f"{run.run_dir} holds a run at step {step}, and a resume cannot change this:\n  "
         + "\n  ".join(lines)
-        + "\nUndo the change, or start a new run in another run_dir; `shardline export` gives it the old weights."
+        + "\nUndo the change, or start a new run in another run_dir; "
+        "`shardline export` gives it the old weights."
     )
 
 
@@ -65,7 +67,7 @@ def check_resumable(saved: Manifest, run: Run, corpus: Corpus) -> None:
     total = Course(run, corpus.train.size).total_steps(saved.progress)
     if total < saved.step:
         raise UserError(
-            f"{run.run_dir} is already at step {saved.step}, past the {total} steps that the run file asks for. "
+            f"{run.run_dir} is already at step {saved.step}, past the {total} steps asked for. "
             "Make the run longer, or choose another run_dir."
         )
 

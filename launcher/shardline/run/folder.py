@@ -53,7 +53,8 @@ class RunFolder:
                 # Another node of this job may be making the folder at this moment; the marker comes first.
                 if (taken := [p.name for p in ours if p.exists()]) and not folder.exists():
                     raise UserError(
-                        f"{path} is not a run folder, and its {taken[0]} would be overwritten. Choose another run_dir."
+                        f"{path} is not a run folder, and its {taken[0]} would be overwritten. "
+                        "Choose another run_dir."
                     )
                 folder.path.mkdir(parents=True, exist_ok=True)
                 write_json(folder.marker, {"format": FORMAT})

@@ -149,7 +149,7 @@ class Mirror:
             self._remove(self._checkpoint(step))
 
     def update(self, attempt: Attempt) -> list[int]:
-        """Makes the mirror hold what the run folder does, newest checkpoint first. Returns the steps copied."""
+        """Copies what the mirror lacks, the newest checkpoint first. Returns the steps copied."""
         folder, copied = attempt.folder, []
         with _reaching(self.url):
             if not self._is_ours(attempt):
@@ -192,7 +192,7 @@ class Mirror:
         return True
 
     def _drop(self, attempt: Attempt, step: int) -> None:
-        """A milestone stays, since a run folder that was restored from here has only the newest checkpoint."""
+        """What retention keeps stays, since a run folder restored from here has only one checkpoint."""
         with suppress(Damaged):
             manifest = decode(self._read(self._checkpoint(step, NAME)) or b"", self.url)
             newest = read_manifest(checkpoint_path(attempt.folder, saved_steps(attempt.folder)[-1]))

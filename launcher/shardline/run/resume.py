@@ -20,7 +20,7 @@ def has_recorded(folder: RunFolder, event: str) -> bool:
 def choose_checkpoint(
     attempt: Attempt, mirror: Mirror | None, warn: Callable[[str], None]
 ) -> Manifest | None:
-    """The newest whole checkpoint, left as the newest in the run folder. None only for a run that never saved."""
+    """The newest whole checkpoint, left as the folder's newest. None only for a run that never saved."""
     folder, mirrored, outage = attempt.folder, [], None
     try:
         if mirror:

@@ -44,7 +44,8 @@ def begin(attempt: Attempt, course: Course, corpus: Corpus, engine: "Engine", li
     link.say(f"Training steps {progress.step + 1} to {total}, on {corpus.train.size:,} samples an epoch.")
     if progress.warmup > total:
         link.warn(
-            f"schedule.warmup ({progress.warmup} steps) is longer than the run, so the rate never reaches optimizer.lr."
+            f"schedule.warmup ({progress.warmup} steps) is longer than the run, "
+            "so the rate never reaches optimizer.lr."
         )
     if link.leads:
         attempt.record("begin", step=progress.step, total_steps=total)
@@ -79,7 +80,11 @@ def restore(
         link.say(f"  changed {line}")
     if link.leads:
         attempt.record(
-            "restore", step=step, total_steps=course.total_steps(progress), seconds=time.monotonic() - began
+            "restore",
+            step=step,
+            total_steps=course.total_steps(progress),
+            seconds=time.monotonic() - began,
+            kept_seconds=progress.step_seconds,
         )
         if changes:
             attempt.record("change", step=step, changes=changes)

@@ -110,4 +110,7 @@ class Saver:
             if not (failure := self.wait()):
                 return None
             time.sleep(1)
-        return f"Step {progress.step} could not be saved: {failure}. Earlier checkpoints are whole; mend that and run it again."
+        return (
+            f"Step {progress.step} could not be saved: {failure}. "
+            "Earlier checkpoints are whole; mend that and run it again."
+        )

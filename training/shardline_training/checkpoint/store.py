@@ -105,17 +105,26 @@ class Store:
         sync(self.attempt.folder.metrics)
         commit(self.attempt, draft, manifest)
         seconds, grace = time.monotonic() - began, self.run.checkpoint.grace
-        self.attempt.record("save", step=manifest.step, bytes=manifest.size, seconds=seconds, pause=pause)
+        self.attempt.record(
+            "save",
+            step=manifest.step,
+            bytes=manifest.size,
+            seconds=seconds,
+            pause=pause,
+            kept_seconds=manifest.progress.step_seconds,
+            spent=self.link.spent_so_far(),
+        )
         self.link.facts |= {"saved_step": manifest.step, "saved_at": manifest.time, "save_seconds": seconds}
         self.link.send(
             "note",
-            f"Saved step {manifest.step}: {manifest.size / 1e6:,.1f} MB in {seconds:.2f} s, with a pause of {pause:.2f} s.",
+            f"Saved step {manifest.step}: {manifest.size / 1e6:,.1f} MB in {seconds:.2f} s, "
+            f"with a pause of {pause:.2f} s.",
         )
         if seconds > grace and not self.warned_of_grace:
             self.warned_of_grace = True
             self.link.warn(
-                f"Saving took {seconds:.2f} s, longer than checkpoint.grace ({grace:g} s), so a stop may lose "
-                "the steps since the last checkpoint. Raise the grace, or use a faster disk."
+                f"Saving took {seconds:.2f} s, longer than checkpoint.grace ({grace:g} s), so a stop may "
+                "lose the steps since the last checkpoint. Raise the grace, or use a faster disk."
             )
 
     def _amend(self, manifest: Manifest) -> None:
@@ -149,6 +158,7 @@ class Store:
         if failure:
             self.link.facts["save_failures"] = self.link.facts.get("save_failures", 0) + 1
             self.link.warn(
-                f"Could not {'export' if committed else 'save'} step {step}: {failure}. It will be tried again."
+                f"Could not {'export' if committed else 'save'} step {step}: {failure}. "
+                "It will be tried again."
             )
             self.attempt.record("save_failed", step=step, detail=failure)

@@ -90,6 +90,9 @@ class Engine:
         """The summed loss, and the number of right guesses."""
         return self.deepspeed(batch, score=True)
 
+    def can_pack(self) -> bool:
+        return self.learner.check_packing(through=self.deepspeed)
+
     def generate(self, ids: list[int], new_tokens: int, eos_id: int | None) -> list[int]:
         return self.learner.generate(ids, new_tokens, eos_id, through=self.deepspeed)
 

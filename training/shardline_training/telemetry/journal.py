@@ -37,7 +37,7 @@ class Journal:
         if team.rank == 0:
             keep_steps(attempt.folder.metrics, last_logged, attempt.work)
             self.metrics = Appender(attempt.folder.metrics)
-        self.dashboards = Dashboards(attempt, self.run, last_logged, team)
+        self.dashboards = Dashboards(attempt, self.run, last_logged, team, learner)
         self._publish(progress)
 
     def observer(self, step: int) -> "Observer | None":
@@ -84,7 +84,8 @@ class Journal:
     def _note_skip(self, progress: Progress, result: StepResult) -> None:
         scale = f", at a loss scale of {result.loss_scale:g}" if result.loss_scale else ""
         self.link.warn(
-            f"Step {progress.step} is skipped: its gradient is not finite{scale} ({progress.skipped_steps} so far)."
+            f"Step {progress.step} is skipped: its gradient is not finite{scale} "
+            f"({progress.skipped_steps} so far)."
         )
         if self.team.rank == 0:
             self.attempt.record("skip", step=progress.step)
