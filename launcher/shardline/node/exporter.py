@@ -1,4 +1,4 @@
-"""This node's metrics, served, written or pushed for Prometheus, from threads that the agent never waits for."""
+"""This node's metrics for Prometheus, served, written or pushed from threads of their own."""
 
 import threading
 import time

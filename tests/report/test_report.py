@@ -1,0 +1,126 @@
+import json
+import os
+import re
+import subprocess
+import time
+from html import unescape
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from shardline.cli.app import app
+from shardline.errors import UserError
+from shardline.report.curves import POINTS, read_curves
+from support.histories import Past
+from support.monitors import program
+
+ODD = "<img src=x> <b>&amp; %{x} {{ 7 }} </script><!--"
+
+# What the charts have drawn, left in the page for --dump-dom.
+PROBE = """<script>addEventListener("load", () => {
+  const texts = (root, query) => [...root.querySelectorAll(query)].map(node => node.textContent);
+  const charts = [...document.querySelectorAll(".plotly-graph-div")].map(chart => [chart.id, {
+    legend: texts(chart, ".legendtext"), ticks: texts(chart, ".ytick"),
+    shapes: chart.querySelectorAll(".js-line, .bars .point").length,
+    marks: chart.data.filter(trace => trace.yaxis == "y2").map(trace => [trace.name, trace.x[0]])}]);
+  const seen = {charts: Object.fromEntries(charts),
+    cells: texts(document, "td.text"), files: texts(document, "pre"),
+    images: document.images.length, requests: performance.getEntriesByType("resource").length};
+  document.documentElement.replaceChildren(JSON.stringify(seen));
+})</script>"""
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *map(str, arguments)], catch_exceptions=False).output
+
+
+def eventful(path, name):
+    past = Past(path, name=name)
+    past.submit("docker:1", wait=50)
+    past.attempt(0, 37, "crashed", saves=[30], job="docker:1", detail=ODD)
+    past.attempt(30, 75, "diverged", saves=[60], job="docker:1")
+    past.event("rollback", attempt=2, healthy_step=65, diverged_step=75)
+    past.attempt(60, 100, "finished", saves=[100], job="docker:1")
+    past.log(range(1, 101), val_loss=2.0, grad_norm=1.0, tokens_per_second=9.0)
+    return past
+
+
+def in_browser(page):
+    page.write_text(page.read_text() + PROBE)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.parent / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    browser = program("chromium", "chromium-browser", "google-chrome")
+    dom = subprocess.run(
+        [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True
+    ).stdout
+    return json.loads(unescape(re.search(r"<html[^>]*>(.*)</html>", dom, re.S)[1]))
+
+
+@pytest.mark.slow
+def test_a_browser_draws_every_chart_offline_and_shows_odd_names_as_typed(tmp_path):
+    odd = eventful(tmp_path / "runs" / "a", ODD)
+    Past(tmp_path / "runs" / "b", name="plain").log(range(1, 3 * POINTS))
+    report(tmp_path / "runs")
+    seen = in_browser(tmp_path / "runs" / "report.html")
+    charts = seen["charts"]
+    assert list(charts) == ["loss", "val_loss", "lr", "grad_norm", "tokens_per_second", "timeline", "goodput"]
+    assert all(chart["shapes"] for chart in charts.values())
+    assert charts["loss"]["legend"] == [ODD, "plain"]
+    assert charts["loss"]["marks"] == [["restart", 30], ["rollback", 60]]
+    assert charts["timeline"]["legend"] == ["queued", "finished", "rolled back", "failed"]
+    assert charts["goodput"]["ticks"] == [f"…{ODD[-31:]}", "plain"]
+    assert f"crashed: {ODD}" in [cell.strip() for cell in seen["cells"]]
+    assert seen["files"][0] == odd.folder.run_file.read_text()
+    assert (seen["images"], seen["requests"]) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_million_steps_make_a_small_page_that_keeps_every_spike(tmp_path):
+    past = eventful(tmp_path, "long")
+    line = '{"step": %d, "loss": %d, "lr": 0.1, "grad_norm": 1.0, "tokens_per_second": 5.0}\n'
+    past.folder.metrics.write_text(
+        "".join(line % (n, 50 if n == 654_321 else 2) for n in range(1, 10**6 + 1))
+    )
+    began = time.process_time()
+    report(tmp_path)
+    assert time.process_time() - began < 10
+    assert (tmp_path / "report.html").stat().st_size < 6e6
+    curve = read_curves(past.folder.metrics)["loss"]
+    (spike,) = np.flatnonzero(curve.bounds[1] == 50)
+    assert curve.steps[spike - 1] < 654_321 <= curve.steps[spike] and curve.steps[-1] == 10**6
+    assert curve.values.mean() == pytest.approx(2 + 48e-6, abs=1e-9)
+
+
+@pytest.mark.parametrize("damage", [b"", b'{"step": 9, "lo', b'\0\0{"st\n[1]\n{"step": 8, "loss": "x"}\n'])
+def test_lines_that_are_cut_or_not_finite_are_left_out(tmp_path, damage):
+    lines = b'{"step": 1, "loss": 3}\n{"step": 2, "loss": null}\n{"step": 3, "loss": 2.5, "val_loss": 4}\n'
+    (tmp_path / "metrics.jsonl").write_bytes(lines + damage)
+    curves = read_curves(tmp_path / "metrics.jsonl")
+    assert {key: (list(curve.steps), list(curve.values)) for key, curve in curves.items()} == {
+        "loss": ([1, 3], [3, 2.5]),
+        "val_loss": ([3], [4]),
+    }
+
+
+def test_a_run_that_has_not_begun_has_a_page_too(tmp_path):
+    Past(tmp_path)
+    assert str(tmp_path / "report.html") in report(tmp_path)
+    assert "No step has been logged yet" in (tmp_path / "report.html").read_text()
+
+
+def test_runs_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    folders = [Past(tmp_path / place / "run", name="same").folder.path for place in ("old", "new")]
+    report(*folders, folders[0], "-o", tmp_path / "made" / "both.html")
+    page = (tmp_path / "made" / "both.html").read_text()
+    assert re.findall(r"●</span> (.*)", page) == ["old/run", "new/run"]
+
+
+def test_a_target_that_is_no_page_or_cannot_be_written_is_refused(tmp_path):
+    past = Past(tmp_path)
+    with pytest.raises(UserError, match=r"ends in \.html"):
+        report(tmp_path, "-o", past.folder.run_file)
+    with pytest.raises(UserError, match="another place with --out"):
+        report(tmp_path, "-o", past.folder.run_file / "report.html")

@@ -1,0 +1,107 @@
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from shardline.config.load import load_run
+from shardline.errors import UserError
+from shardline.node import exporter
+from shardline.node.exporter import Exporter
+from support.histories import Past
+from support.monitors import fetch, free_port, program, pushgateway
+from support.runs import wait_for, write_run
+
+RANKS = {2: {"step_seconds": 1.5}, 3: {"step_seconds": 2.5, "peak_memory_bytes": 1 << 30}}
+
+
+@pytest.fixture
+def start(tmp_path):
+    past, started = Past(tmp_path / "out"), []
+    attempt = past.attempt(0, 10, None)
+
+    def start(node=0, **settings):
+        run = load_run(write_run(tmp_path, log={"prometheus": {"every": "0.05s"} | settings}))
+        warnings = []
+        started.append(Exporter(run, node, warnings.append))
+        started[-1].update(attempt, RANKS)
+        return started[-1], warnings
+
+    start.past = past
+    yield start
+    for one in started:
+        one.close()
+
+
+def test_nothing_is_started_unless_configured(start):
+    assert start()[0].threads == []
+
+
+def test_a_busy_port_warns_once_and_is_taken_when_it_is_free(start):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        made, warnings = start(port=port)
+        wait_for(lambda: warnings)
+    assert 'shardline_rank_step_seconds{rank="3",run="tiny"} 2.5' in wait_for(lambda: fetch(port))
+    assert len(warnings) == 1 and f"127.0.0.1:{port}" in warnings[0]
+    assert made.server.server_address[0] == "127.0.0.1"
+
+
+def test_a_gateway_that_never_answers_holds_up_neither_the_agent_nor_the_textfile(
+    start, tmp_path, monkeypatch
+):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        monkeypatch.setattr(exporter, "TIMEOUT", 600)
+        began = time.monotonic()
+        made, _ = start(pushgateway=f"127.0.0.1:{mute.getsockname()[1]}", textfile="run.prom")
+        wait_for((tmp_path / "run.prom").exists)
+        made.update(made.attempt, RANKS)
+        monkeypatch.setattr(exporter, "TIMEOUT", 0.1)
+        made.close()
+        assert time.monotonic() - began < 60
+
+
+def test_each_outlet_that_fails_warns_by_itself(start):
+    _, warnings = start(pushgateway=f"127.0.0.1:{free_port()}", textfile="train.bin/inner")
+    wait_for(lambda: len(warnings) == 2)
+    assert sorted(warning.split()[1] for warning in warnings) == ["push", "write"]
+
+
+@pytest.mark.slow
+def test_other_nodes_report_only_their_ranks_and_leave_nothing_behind(start, tmp_path):
+    with pushgateway() as gateway:
+        made, warnings = start(node=1, pushgateway=f"http://127.0.0.1:{gateway}/", textfile="collector")
+        textfile = tmp_path / "collector" / "shardline-tiny-node-1.prom"
+        wait_for(lambda: textfile.exists() and 'node_index="1",rank="3"' in fetch(gateway))
+        assert "shardline_rank_peak_memory_bytes" in textfile.read_text()
+        assert "shardline_step" not in textfile.read_text()
+        made.close()
+        assert not textfile.exists() and "shardline_" not in fetch(gateway) and not warnings
+
+
+def test_a_job_that_was_replaced_publishes_nothing_more(start, tmp_path):
+    start.past.attempt(0, 10, None, job="local:2")
+    made, warnings = start(textfile="run.prom")
+    made.close()
+    assert not (tmp_path / "run.prom").exists() and not warnings
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("log.prometheus.port=70000", "1 to 65535"),
+        ("log.prometheus.pushgateway=ftp://gateway", "such as http"),
+        ("log.prometheus.pushgateway=gateway:port", "log.prometheus.pushgateway"),
+        ("log.prometheus.pushgateway=http://me:secret@gateway", "without a user or password"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, override, message):
+    with pytest.raises(UserError, match=message):
+        load_run(write_run(tmp_path), [override])
+
+
+@pytest.mark.slow
+def test_the_alert_rules_pass_their_own_tests():
+    tests = Path(__file__).parents[2] / "monitoring" / "alerts.test.yaml"
+    assert subprocess.run([program("promtool"), "test", "rules", tests]).returncode == 0
