@@ -1,9 +1,18 @@
-"""Decides the settings that the run file leaves to `auto`."""
+"""Decides the settings that the run file leaves to `auto`, for the device that is really there."""
+
+import logging
+from dataclasses import replace
 
 import torch
 
 from shardline.config.schema import Run
 from shardline.config.setup import Setup
+from shardline.plan.gpus import GIB, Gpu, find_gpu, require_gpu
+from shardline.plan.inspection import Unknown, footprint, quick_footprint
+from shardline.plan.layout import best_setup, plain_setup, precision_on
+from shardline.plan.memory import device_memory
+
+log = logging.getLogger(__name__)
 
 
 def hardware_name(device: torch.device) -> str:
@@ -12,26 +21,27 @@ def hardware_name(device: torch.device) -> str:
 
 def choose_setup(run: Run, device: torch.device, world: int) -> Setup:
     """Called on rank 0 alone, before the model is built."""
-    train, gpu = run.train, device.type == "cuda"
-    precision = train.precision
-    if precision == "auto":
-        precision = "fp32" if not gpu else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
-    zero = (
-        {"none": int(world > 1), "optimizer": 2, "all": 3}[train.offload]
-        if train.zero == "auto"
-        else train.zero
-    )
-    share = -(-train.batch // world)
-    passes = -(-share // max((16384 if gpu else 4096) // run.data.seq_len, 1))
-    return Setup(
-        device="cuda" if gpu else "cpu",
-        world=world,
-        micro_batch=-(-share // passes) if train.micro_batch == "auto" else min(train.micro_batch, share),
-        precision=precision,
-        zero=zero,
-        offload=train.offload,
-        activation_checkpointing="none"
-        if train.activation_checkpointing == "auto"
-        else train.activation_checkpointing,
-        compile=gpu and zero < 3 if train.compile == "auto" else train.compile,
-    )
+    if device.type != "cuda":
+        return plain_setup(run, world, None, quick_footprint(run, precision_on(run, None)))
+    # The choice depends mostly on memory, so any card's speeds will do for one that is not in the table.
+    listed = find_gpu(hardware_name(device)) or require_gpu("a100", "auto")
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return setup_for(run, replace(listed, gib=memory / GIB, bf16=torch.cuda.is_bf16_supported(False)), world)
+
+
+def setup_for(run: Run, gpu: Gpu, world: int) -> Setup:
+    if "auto" not in (run.train.micro_batch, run.train.zero, run.train.activation_checkpointing):
+        return plain_setup(run, world, gpu)
+    try:
+        model = footprint(run, precision_on(run, gpu))
+    except Unknown as reason:
+        log.warning("%s So `auto` starts from a guess, and shrinks it if memory runs out.", reason)
+        return plain_setup(run, world, gpu)
+    setup = best_setup(model, run, world, gpu)
+    if (needed := device_memory(model, run, setup).total) > gpu.memory:
+        log.warning(
+            "This run is expected to need %.1f GiB on each GPU, which has %.1f. `shardline plan` shows why.",
+            needed / GIB,
+            gpu.gib,
+        )
+    return setup

@@ -15,6 +15,8 @@ class Gpu:
     """The memory that the driver offers, which is a little less than the figure on the box."""
     tflops: float
     """Dense 16-bit matrix products with fp32 sums: half of what data sheets give "with sparsity"."""
+    bandwidth: float
+    """GB/s to its own memory."""
     link: float
     """GB/s in one direction between the GPUs of a node."""
     network: float
@@ -33,36 +35,36 @@ class Gpu:
 
 # A name's words must all be in the device's name. Of those that match, the one with most words counts.
 GPUS = (
-    Gpu("t4", 14.5, 65, 16, 3, bf16=False),
-    Gpu("v100", 15.7, 125, 150, 6, bf16=False),
-    Gpu("v100-32gb", 31.7, 125, 150, 6, bf16=False),
-    Gpu("a10", 22.0, 125, 32, 3),
-    Gpu("a10g", 22.0, 70, 32, 3),
-    Gpu("a30", 23.5, 165, 32, 6),
-    Gpu("a40", 44.3, 149.7, 32, 6),
-    Gpu("a100", 79.1, 312, 300, 25),
-    Gpu("a100-40gb", 39.4, 312, 300, 25),
-    Gpu("l4", 22.0, 121, 32, 3, fp8=True),
-    Gpu("l40", 44.3, 181, 32, 6, fp8=True),
-    Gpu("l40s", 44.3, 362, 32, 6, fp8=True),
-    Gpu("h100", 79.1, 989, 450, 50, fp8=True),
-    Gpu("h100-pcie", 79.1, 756, 64, 25, fp8=True),
-    Gpu("h100-nvl", 93.0, 835, 64, 25, fp8=True),
-    Gpu("h200", 139.7, 989, 450, 50, fp8=True),
-    Gpu("h200-nvl", 139.7, 835, 64, 25, fp8=True),
-    Gpu("gh200", 94.5, 989, 150, 25, fp8=True),
-    Gpu("b200", 178.3, 2250, 900, 50, fp8=True),
-    Gpu("rtx-a6000", 47.4, 154.8, 32, 3),
-    Gpu("rtx-3090", 23.5, 71, 16, 3),
-    Gpu("rtx-4090", 23.5, 165.2, 16, 3, fp8=True),
-    Gpu("rtx-5090", 31.3, 209.5, 32, 3, fp8=True),
-    Gpu("mi210", 63.9, 181, 32, 12),
+    Gpu("t4", 14.5, 65, 320, 16, 3, bf16=False),
+    Gpu("v100", 15.7, 125, 900, 150, 6, bf16=False),
+    Gpu("v100-32gb", 31.7, 125, 900, 150, 6, bf16=False),
+    Gpu("a10", 22.0, 125, 600, 32, 3),
+    Gpu("a10g", 22.0, 70, 600, 32, 3),
+    Gpu("a30", 23.5, 165, 933, 32, 6),
+    Gpu("a40", 44.3, 149.7, 696, 32, 6),
+    Gpu("a100", 79.1, 312, 2039, 300, 25),
+    Gpu("a100-40gb", 39.4, 312, 1555, 300, 25),
+    Gpu("l4", 22.0, 121, 300, 32, 3, fp8=True),
+    Gpu("l40", 44.3, 181, 864, 32, 6, fp8=True),
+    Gpu("l40s", 44.3, 362, 864, 32, 6, fp8=True),
+    Gpu("h100", 79.1, 989, 3350, 450, 50, fp8=True),
+    Gpu("h100-pcie", 79.1, 756, 2000, 64, 25, fp8=True),
+    Gpu("h100-nvl", 93.0, 835, 3900, 64, 25, fp8=True),
+    Gpu("h200", 139.7, 989, 4800, 450, 50, fp8=True),
+    Gpu("h200-nvl", 139.7, 835, 4800, 64, 25, fp8=True),
+    Gpu("gh200", 94.5, 989, 4000, 150, 25, fp8=True),
+    Gpu("b200", 178.3, 2250, 8000, 900, 50, fp8=True),
+    Gpu("rtx-a6000", 47.4, 154.8, 768, 32, 3),
+    Gpu("rtx-3090", 23.5, 71, 936, 16, 3),
+    Gpu("rtx-4090", 23.5, 165.2, 1008, 16, 3, fp8=True),
+    Gpu("rtx-5090", 31.3, 209.5, 1792, 32, 3, fp8=True),
+    Gpu("mi210", 63.9, 181, 1638, 32, 12),
     # torch sees each of an MI250X's two dies as a GPU.
-    Gpu("mi250x", 63.9, 191.5, 100, 12),
-    Gpu("mi300a", 120.0, 980.6, 192, 25, fp8=True),
-    Gpu("mi300x", 191.9, 1307.4, 448, 50, fp8=True),
-    Gpu("mi325x", 255.9, 1307.4, 448, 50, fp8=True),
-    Gpu("mi355x", 287.9, 2516.6, 538, 50, fp8=True),
+    Gpu("mi250x", 63.9, 191.5, 1638, 100, 12),
+    Gpu("mi300a", 120.0, 980.6, 5300, 192, 25, fp8=True),
+    Gpu("mi300x", 191.9, 1307.4, 5300, 448, 50, fp8=True),
+    Gpu("mi325x", 255.9, 1307.4, 6000, 448, 50, fp8=True),
+    Gpu("mi355x", 287.9, 2516.6, 8000, 538, 50, fp8=True),
 )
 
 

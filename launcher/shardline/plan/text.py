@@ -1,0 +1,102 @@
+"""A plan, laid out for a terminal."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardline.plan.gpus import GIB
+from shardline.plan.units import in_bytes, in_short, in_time
+
+PARTS = {
+    "weights": "weights",
+    "masters": "fp32 masters",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "activations": "activations",
+    "working": "working space",
+    "overlap": "not held at once",
+    "reserve": "driver and gaps",
+    "total": "total",
+}
+INDENT = " " * 8
+
+
+def render(plan: dict[str, Any]) -> str:
+    sections = [_model(plan["model"]), _data(plan["data"])]
+    if plan["chosen"]:
+        sections += [_memory(plan), _time(plan["chosen"]), _disk(plan["disk"])]
+    sections += [[f"Note: {note}" for note in plan["notes"]], [f"Warning: {w}" for w in plan["warnings"]]]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _model(model: dict[str, Any] | None) -> list[str]:
+    if not model:
+        return []
+    total, trainable = model["parameters"], model["trainable"]
+    some = f"{trainable:,} trainable ({trainable / total:.2%})" if trainable < total else "all trainable"
+    return [f"Model   {total:,} parameters ({in_short(total)}), {some}"]
+
+
+def _data(data: dict[str, Any]) -> list[str]:
+    about = "" if data["exact"] else "about "
+    lines = [
+        f"Data    {data['steps']:,} steps of {data['batch']:,} samples of up to {data['seq_len']:,} tokens: "
+        f"{in_short(data['tokens'])} tokens{'' if data['exact'] else ' (estimated)'}"
+    ]
+    for source in data["sources"]:
+        share = f", {source['share']:.1%} of the mix" if len(data["sources"]) > 1 else ""
+        lines.append(
+            f"{INDENT}{source['name']}: {source['files']:,} file(s), {about}{in_short(source['tokens'])} "
+            f"tokens{share}, {source['epochs']:,.2f} epochs"
+        )
+    if data["validation_samples"]:
+        lines.append(f"{INDENT}validation: {about}{data['validation_samples']:,} samples")
+    return lines
+
+
+def _memory(plan: dict[str, Any]) -> list[str]:
+    chosen, hardware = plan["chosen"], plan["hardware"]
+    stages = plan["stages"] or [chosen]
+
+    def row(label: str, cell: Callable[[dict[str, Any]], Any]) -> str:
+        return f"{INDENT}{label:<18}" + "".join(f"{cell(stage):>11}" for stage in stages)
+
+    def part(key: str) -> Callable[[dict[str, Any]], str]:
+        return lambda stage: f"{stage['memory_bytes'][key] / GIB:,.2f}"
+
+    where = "CPU rank(s)"
+    if hardware["gpu"]:
+        where = f"x {hardware['gpu']} ({hardware['memory_bytes'] / GIB:.1f} GiB)"
+    offload = f", offload {chosen['offload']}" if chosen["offload"] != "none" else ""
+    lines = [
+        f"Memory  GiB at the peak on each of {hardware['ranks']:,} {where}, {chosen['precision']}{offload}",
+        row("", lambda stage: f"{'*' * (stage['zero'] == chosen['zero'])}ZeRO-{stage['zero']}"),
+        *(row(label, part(key)) for key, label in PARTS.items()),
+        row("micro-batch", lambda stage: f"{stage['passes']} x {stage['micro_batch']}"),
+        row("recomputation", lambda stage: stage["activation_checkpointing"]),
+    ]
+    if hardware["gpu"]:
+        lines += [
+            row("fits", lambda stage: "yes" if stage["fits"] else "NO"),
+            row("tokens/s", lambda stage: in_short(stage["tokens_per_second"]) if stage["fits"] else "-"),
+        ]
+    host = in_bytes(chosen["host_bytes_per_node"])
+    return [*lines, f"{INDENT}* is what the run would use. Each node needs about {host} of host memory."]
+
+
+def _time(chosen: dict[str, Any]) -> list[str]:
+    if not chosen["fits"]:
+        return []
+    return [
+        f"Time    {in_time(chosen['hours'])}, {chosen['gpu_hours']:,.1f} GPU-hours: "
+        f"{chosen['step_seconds']:,.2f} s a step at {chosen['mfu']:.0%} MFU (a model, not a measurement)"
+    ]
+
+
+def _disk(disk: dict[str, Any]) -> list[str]:
+    cache = f", and {in_bytes(disk['cache_bytes'])} for tokenized text" if disk["cache_bytes"] else ""
+    return [
+        f"Disk    a checkpoint is {in_bytes(disk['checkpoint_bytes'])}, and the final model "
+        f"{in_bytes(disk['export_bytes'])}",
+        f"{INDENT}up to {in_bytes(disk['needed_bytes'])} in the run folder{cache}; "
+        f"there is room for {in_bytes(disk['free_bytes'])}",
+    ]

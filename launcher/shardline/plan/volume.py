@@ -1,0 +1,140 @@
+"""How much data a run has: counted where that is quick, and else estimated from a sample."""
+
+import math
+import tempfile
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from shardline import hub
+from shardline.config.schema import Run
+from shardline.data import token_files
+from shardline.data.corpus import SourceSize, open_corpus
+from shardline.data.documents import Documents, Part
+from shardline.data.examples import Examples
+from shardline.data.files import TOKENS, File, list_files
+from shardline.data.prepare import is_prepared, prepare
+from shardline.data.records import Reader
+from shardline.data.tokenizer import load_tokenizer
+
+COUNT_UP_TO = 1 << 21
+"""Bytes of data that are simply prepared, in a passing cache."""
+READ = 1 << 21
+"""Bytes read from the start of each sampled file."""
+BATCHES, PICKS = 8, 256
+GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Volume:
+    sources: list[SourceSize]
+    validation_samples: int
+    start: int
+    exact: bool
+    cache_bytes: int
+    """What `prepare` has yet to write."""
+
+
+def volume(run: Run) -> Volume:
+    if is_prepared(run):
+        return _counted(run)
+    listing = list_files(run)
+    if sum(file.size for file in listing.files) <= COUNT_UP_TO:
+        with tempfile.TemporaryDirectory() as cache:
+            passing = run.model_copy(update={"data": run.data.model_copy(update={"cache": cache})})
+            prepare(passing, download=False)
+            return _counted(passing)
+
+    data = run.data
+    held = data.validation if isinstance(data.validation, float) else 0.0
+    names = [entry.path for entry in data.train]
+    names = names if data.weighted else [names[0] + (f" and {len(names) - 1} more" if names[1:] else "")]
+    weights = [entry.weight or 1 for entry in data.train] if data.weighted else [1]
+    sizes = [_size(run, files) for files in listing.sources]
+    sources = [
+        SourceSize(
+            name, len(files), *(max(round(n * (1 - held)), 1) for n in size[:2]), weight / sum(weights)
+        )
+        for name, files, size, weight in zip(names, listing.sources, sizes, weights, strict=True)
+    ]
+    total, validation = sum(sizes, np.zeros(3)), _size(run, listing.validation)
+    start = _size(run, listing.sources[0][: data.start_shard - 1])[0] * (1 - held)
+    exact = not held and all(file.format in TOKENS for file in listing.files)
+    return Volume(
+        sources, round(validation[0] + held * total[0]), round(start), exact, round(total[2] + validation[2])
+    )
+
+
+def _counted(run: Run) -> Volume:
+    corpus = open_corpus(run)
+    return Volume(corpus.sizes, corpus.validation.size if corpus.validation else 0, corpus.start, True, 0)
+
+
+def _size(run: Run, files: list[File]) -> np.ndarray:
+    """Samples, tokens, and bytes in the cache."""
+    ready = [file for file in files if file.format in TOKENS]
+    texts = [file for file in files if file.format not in TOKENS and file.size]
+    return (_ready_made(run, ready) if ready else np.zeros(3)) + (_sampled(run, texts) if texts else 0)
+
+
+def _ready_made(run: Run, files: list[File]) -> np.ndarray:
+    vocab, seq_len, total = hub.vocab_size(run), run.data.seq_len, np.zeros(3)
+    dtype = run.data.dtype or ("uint16" if vocab <= 1 << 16 else "uint32")
+    for file in files:
+        length, *width = token_files.inspect(file, dtype, vocab)[0].shape
+        samples = length if width else max(length - 1, 0) // seq_len
+        total += (samples, samples * (width[0] - 1 if width else seq_len), 0)
+    return total
+
+
+def _sampled(run: Run, files: list[File]) -> np.ndarray:
+    """Files are picked in proportion to their size, at places that spread evenly however many it takes."""
+    tokenizer = load_tokenizer(run)
+    assert tokenizer
+    encoder = Examples(run.data, tokenizer) if run.data.instructions else Documents(run.data, tokenizer)
+    ends = list(accumulate(file.size for file in files))
+    rates: dict[File, np.ndarray] = {}
+    picked, read = [], 0
+    for pick in range(PICKS):
+        file = files[bisect_right(ends, (0.5 + pick * GOLDEN) % 1 * ends[-1])]
+        if file not in rates:
+            if len(rates) >= BATCHES and read >= BATCHES * READ // 4:
+                break
+            rates[file] = _per_byte(run, file, encoder, max(BATCHES // len(files), 1))
+            read += min(file.size, READ)
+        picked.append(rates[file])
+    return np.mean(picked, axis=0) * ends[-1]
+
+
+def _per_byte(run: Run, file: File, encoder: Documents | Examples, wanted: int) -> np.ndarray:
+    """Reading is cheap beside tokenizing, so it reads far enough to see through buffers and compression."""
+    reader, seq_len = Reader(file, run.data.skip_bad_lines), run.data.seq_len
+    batches: list[list] = []
+    for batch in encoder.batches(reader):
+        batches.append(batch)
+        if READ <= reader.done < file.size:
+            used = reader.done
+            break
+    else:
+        used = file.size
+    if not batches:
+        return np.zeros(3)
+
+    def characters(chosen: list[list]) -> int:
+        return sum(len(item.text if isinstance(item, Part) else item[0]) for each in chosen for item in each)
+
+    chosen, found = batches[:: -(-len(batches) // wanted)], np.zeros(3)
+    for encoded in map(encoder.encode, chosen):
+        count, documents = len(encoded.tokens), len(encoded.ends)
+        if run.data.instructions:
+            samples, tokens = float(documents), count - documents
+        elif run.data.documents == "split":
+            lengths = np.diff([0, *encoded.ends])
+            samples = np.ceil((lengths - 1) / seq_len).sum() + (count - lengths.sum()) / seq_len
+            tokens = count - documents
+        else:
+            samples, tokens = count / seq_len, count
+        found += (samples, tokens, count * np.dtype(encoder.dtype).itemsize + 8 * documents)
+    return found * characters(batches) / max(characters(chosen), 1) / used
