@@ -159,19 +159,21 @@ def test_hidden_and_head_is_checked(tmp_path):
         make_learner(run_of(tmp_path, output="hidden_and_head"))(make_batch())
 
 
-def test_running_out_of_memory_and_later_failures_are_not_blamed_on_the_user():
-    learner = make_learner(own_run())
-
-    def failing(error):
+def test_what_may_be_the_machines_fault_is_not_blamed_on_the_user(tmp_path):
+    def passes_through(learner, error):
         def hook(*_):
             raise error
 
         with learner.model.register_forward_hook(hook), pytest.raises(type(error)):
             learner(make_batch())
 
-    failing(torch.OutOfMemoryError())
+    learner = make_learner(own_run())
+    passes_through(learner, torch.OutOfMemoryError())
+    passes_through(learner, RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED"))
     learner(make_batch())
-    failing(RuntimeError("a passing fault"))
+    passes_through(learner, RuntimeError("after a pass that went well"))
+    (tmp_path / "checkpoints/step-00000001").mkdir(parents=True)
+    passes_through(make_learner(own_run(top={"run_dir": str(tmp_path)})), RuntimeError("after a resume"))
 
 
 def test_a_fused_loss_that_cannot_be_had_is_refused():

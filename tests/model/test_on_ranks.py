@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 WORLD, STEPS, LR = 2, 3, 0.01
 # A large epsilon keeps Adam from blowing rounding up, and makes the gradients' size matter.
 OPTIMIZER = Optimizer(lr=LR, eps=1e-3, weight_decay=0, clip=0)
-LORA = {"rank": 2, "targets": ["all-linear", "lm_head"]}
+LORA = {"rank": 2, "targets": ["q_proj", "down_proj", "lm_head"]}
 RUNS = {
     "tied": make_run(config=config_of("gpt2")),
     "head bias": make_run(config=config_of("phi")),

@@ -149,6 +149,11 @@ def test_a_bad_config_is_explained(config, message):
         make_learner(make_run(config=config))(make_batch())
 
 
+def test_an_attention_that_does_not_exist_is_refused():
+    with pytest.raises(UserError, match=r"model\.attention: quick"):
+        make_learner(make_run(config=config_of("llama"), attention="Quick"))
+
+
 def test_keys_that_a_model_only_reads_are_accepted():
     learner = make_learner(
         make_run(config=config_of("llama", model_type="qwen2", head_dim=16, rope_theta=5.0))

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from shardline import hub
 from shardline.config.schema import Run
 from shardline.errors import UserError
+from shardline.run.checkpoints import saved_steps
+from shardline.run.folder import RunFolder
 from shardline_training.data.batch import MicroBatch
 from shardline_training.model.loss import Head
 from shardline_training.model.matching import Outline, matched, unwrapped
@@ -80,7 +82,8 @@ class FactoryPredictor:
     def __init__(self, model: nn.Module, run: Run, code: UserCode, dtype: torch.dtype) -> None:
         self.model, self.code, self.dtype, self.output = model, code, dtype, run.model.output
         self.vocab_size = hub.vocab_size(run)
-        self.proven: set[bool] = set()
+        self.proven = {True, False} if saved_steps(RunFolder(Path(run.run_dir))) else set()
+        """The values of `training` under which the model has run. A checkpoint vouches for both."""
         if run.train.fused_loss is True and self.output == "logits":
             raise UserError(
                 "train.fused_loss needs the head's inputs. Let your module return (hidden states, head "

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ PASSING = (
     torch.AcceleratorError,
     torch.distributed.DistError,
 )
+PASSING_TEXT = r"can't allocate memory|out of memory|CUDA error|HIP error|CUBLAS_|CUDNN_|NCCL|/gloo/"
 
 
 class UserCode:
@@ -81,7 +83,7 @@ class UserCode:
         except PASSING:
             raise
         except (Exception, SystemExit) as error:
-            if "can't allocate memory" in str(error):
+            if re.search(PASSING_TEXT, str(error)):
                 raise
             what = error.msg if isinstance(error, SyntaxError) else error
             place, source = self._place(error)

@@ -48,7 +48,7 @@ class TransformersPredictor:
 
     def _forward(self, ids: Tensor, **arguments: Any) -> Any:
         if self.varlen:
-            arguments["shardline_varlen"] = True
+            arguments.setdefault("shardline_varlen", True)
         return self.model(input_ids=ids, use_cache=False, return_dict=True, **arguments)
 
     def _arguments(self, batch: MicroBatch, with_aux: bool) -> dict[str, Any]:
@@ -78,7 +78,9 @@ class TransformersPredictor:
             return
         ids = torch.zeros(1, PROBE_LENGTH, dtype=torch.long, device=device)
         with self._evaluating():
-            if self.run.model.attention == "auto" and attention.may_replace(self.model):
+            if self.run.model.attention != "auto":
+                self._try_chosen_attention(ids)
+            elif attention.may_replace(self.model):
                 survey = attention.Survey(self.model, partial(self._forward, ids, shardline_packing=None))
                 if survey.approves():
                     attention.switch(self.model, attention.NAME)
@@ -92,6 +94,14 @@ class TransformersPredictor:
             )
         self.examined = True
 
+    def _try_chosen_attention(self, ids: Tensor) -> None:
+        try:
+            self._forward(ids)
+        except (ValueError, NotImplementedError) as error:
+            raise UserError(
+                f"model.attention: {self.run.model.attention} does not suit this model: {error}"
+            ) from error
+
     def can_pack(self, device: torch.device) -> bool:
         """Packs an example behind one of NaNs, which would reach it through any layer that mixes tokens."""
         self._examine(device)
@@ -103,7 +113,13 @@ class TransformersPredictor:
         ids = (positions + self.config.vocab_size // 2) % self.config.vocab_size
         borders = torch.tensor([0, length, 2 * length], dtype=torch.int32, device=device)
         packing = Packing(borders, (length, length), length)
-        forward = partial(self._forward, position_ids=positions.repeat(1, 2), shardline_packing=packing)
+        # A GPU's kernel may read past an example's end and multiply by zero, so it is tested apart.
+        forward = partial(
+            self._forward,
+            position_ids=positions.repeat(1, 2),
+            shardline_packing=packing,
+            shardline_varlen=False,
+        )
 
         def poison(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
             return embedded.index_fill(1, positions[0], torch.nan)
@@ -131,12 +147,10 @@ class TransformersPredictor:
             self.model.train(training)
 
     def notes(self) -> list[str]:
-        kind = self.config._attn_implementation
-        notes = [
-            f"attention: {'varlen and sdpa' if self.varlen else 'sdpa'}, without masks"
-            if self.own_attention
-            else f"attention: transformers' {kind}"
-        ]
+        kind = f"transformers' {self.config._attn_implementation}"
+        if self.own_attention:
+            kind = "sdpa, and varlen for windows and packed rows" if self.varlen else "sdpa"
+        notes = [f"attention: {kind}"]
         if self.wants_aux:
             notes.append(f"router loss: added with weight {self.aux_weight}")
         elif self.aux_weight:
