@@ -31,17 +31,20 @@ def request(folder: RunFolder) -> bool:
     except OSError as error:
         raise UserError(f"Cannot write in {folder.path}: {error.strerror}. Stop it as its owner.") from None
     if queued and queued.active:
-        slurm.withdraw(folder, queued, holds_folder=alive and job == queued.job)
+        slurm.withdraw(folder)
     return alive or bool(queued and queued.active)
 
 
 def see_out(folder: RunFolder) -> bool:
     """Waits for the job's end and says how it went. Returns whether its work is safe."""
     deadline, pause, was_alive = time.monotonic() + PATIENCE, 0.2, _alive(folder)
-    while _alive(folder) or ((queued := slurm.job_state(folder)) and queued.active):
+    while ((queued := slurm.job_state(folder)) and queued.active) or _alive(folder):
         if time.monotonic() > deadline:
             print(f"{folder.path} has not stopped yet. See `shardline status`.", file=sys.stderr)
             return False
+        if queued and queued.state == "PENDING":
+            # It was requeued in the moment before the request.
+            slurm.withdraw(folder)
         time.sleep(pause)
         pause = min(pause * 1.2, 3)
     attempt, step = last_attempt(folder), max(saved_steps(folder), default=None)

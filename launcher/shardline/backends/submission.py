@@ -28,6 +28,9 @@ def record_submit(folder: RunFolder, job: str, on: str, **details: Any) -> None:
     events.close()
 
 
+def submits(folder: RunFolder) -> list[dict[str, Any]]:
+    return [line for line in read_lines(folder.events) if line.get("event") == "submit"]
+
+
 def last_submit(folder: RunFolder) -> dict[str, Any] | None:
-    submits = [line for line in read_lines(folder.events) if line.get("event") == "submit"]
-    return submits[-1] if submits else None
+    return next(reversed(submits(folder)), None)

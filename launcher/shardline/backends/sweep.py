@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardline.backends.submission import Submission
@@ -15,13 +16,13 @@ MAX_POINTS = 1000
 MAX_LABEL = 100
 
 
-def runs_of(submission: Submission) -> list[Run]:
+def runs_of(submission: Submission, load: Callable[[Path, Sequence[str]], Run] = load_run) -> list[Run]:
     """Each point of a sweep has its own name, run folder and mirror. No other file is opened."""
     if not submission.sweep:
-        return [load_run(submission.run_file, submission.overrides)]
+        return [load(submission.run_file, submission.overrides)]
     runs, seen = [], dict[str, list[str]]()
     for point in points(submission.sweep, submission.overrides):
-        run = load_run(submission.run_file, [*submission.overrides, *point])
+        run = load(submission.run_file, [*submission.overrides, *point])
         if (twin := seen.setdefault(dump_run(run), point)) is not point:
             raise UserError(f"--sweep: {' '.join(twin)} and {' '.join(point)} are the same run. Keep one.")
         runs.append(_set_apart(run, label(point)))

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import PlainSerializer, PlainValidator, WithJsonSchema, field_validator, model_validator
+from pydantic import AfterValidator, PlainSerializer, PlainValidator, WithJsonSchema, model_validator
 
 from shardline.config.values import TEXT, Count, Duration, Section
 
@@ -24,6 +24,17 @@ def memory_text(size: int) -> str:
     return f"{size}M" if size % 1024 else f"{size // 1024}G"
 
 
+def _gpu_type(name: str) -> str:
+    # Schedulers tell types apart by letter case.
+    word = {"true": "any", "false": "none"}.get(name.lower(), name.lower())
+    if name.isdigit() and len(name) < 3:
+        raise ValueError("expected a type such as h100, any or none; resources.per_node sets the number")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+        raise ValueError("expected a type such as h100, any or none")
+    return word if word in ("any", "none") else str(name)
+
+
+GpuType = Annotated[str, AfterValidator(_gpu_type)]
 Memory = Annotated[int, PlainValidator(mebibytes), PlainSerializer(memory_text), WithJsonSchema(TEXT)]
 """In MiB."""
 
@@ -33,7 +44,7 @@ class Resources(Section):
     """The number of machines."""
     per_node: Count | None = None
     """Ranks on each node, one per GPU. The default is all its GPUs, or 1; a scheduler is asked for 1."""
-    gpu: str | None = None
+    gpu: GpuType | None = None
     """What to ask a scheduler for: a type such as `h100`, `any` or `none`. The default is the site's."""
     cpus: Count | None = None
     """CPU cores to ask for on each node."""
@@ -43,17 +54,6 @@ class Resources(Section):
     """The time limit of one Slurm allocation, such as `4h`. The run is requeued until it has finished."""
     min_time: Duration | None = None
     """Slurm may shorten `time` down to this, if the job can then start sooner."""
-
-    @field_validator("gpu")
-    @classmethod
-    def _gpu_type(cls, name: str) -> str:
-        # Schedulers tell types apart by letter case.
-        word = {"true": "any", "false": "none"}.get(name.lower(), name.lower())
-        if name.isdigit() and len(name) < 3:
-            raise ValueError("expected a type such as h100, any or none; per_node sets the number of GPUs")
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
-            raise ValueError("expected a type such as h100, any or none")
-        return word if word in ("any", "none") else str(name)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

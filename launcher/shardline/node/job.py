@@ -21,7 +21,10 @@ class Job:
     host: str
     """SHARDLINE_HOST, the name under which this node is reported."""
     address: str
-    """SHARDLINE_ADDRESS, at which the other nodes reach node 0."""
+    """SHARDLINE_ADDRESS, at which the other nodes reach node 0.
+
+    A back end that cannot tell which host will be node 0 gives each `host=address` in SHARDLINE_ADDRESSES.
+    """
     rejoins: bool
     """SHARDLINE_REJOIN=1: the scheduler replaces single nodes, so the others wait for the new one."""
 
@@ -42,11 +45,14 @@ class Job:
                 f"This is node {node} of generation {generation}, but both must be numbers, and the node "
                 f"below resources.nodes ({nodes}). Correct SHARDLINE_NODE or resources.nodes."
             )
+        host = get("SHARDLINE_HOST") or get("SLURMD_NODENAME") or socket.gethostname()
+        known = dict(entry.partition("=")[::2] for entry in get("SHARDLINE_ADDRESSES", "").split())
+        address = get("SHARDLINE_ADDRESS") or known.get(host)
         return cls(
             id=identity or f"local:{uuid.uuid4().hex[:8]}",
             generation=int(generation),
             node=int(node),
-            host=get("SHARDLINE_HOST") or get("SLURMD_NODENAME") or socket.gethostname(),
-            address=get("SHARDLINE_ADDRESS") or (socket.gethostname() if nodes > 1 else "127.0.0.1"),
+            host=host,
+            address=address or (socket.gethostname() if nodes > 1 else "127.0.0.1"),
             rejoins=get("SHARDLINE_REJOIN") == "1",
         )

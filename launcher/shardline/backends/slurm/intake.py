@@ -1,0 +1,81 @@
+"""Taking a run in: what is refused before it waits in a queue, and what is stored for its job."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from shardline.backends.code import with_stored_code
+from shardline.backends.slurm import commands, state
+from shardline.backends.slurm.commands import Listed
+from shardline.backends.slurm.plan import Plan
+from shardline.backends.slurm.state import JobState
+from shardline.config.checks import check_run
+from shardline.config.load import dump_run, load_run
+from shardline.config.schema import Run
+from shardline.data.corpus import open_corpus
+from shardline.data.prepare import is_prepared
+from shardline.errors import UserError
+from shardline.run.attempts import last_attempt
+from shardline.run.changes import as_lines, check_resumable, differences, flattened, refuse
+from shardline.run.checkpoints import newest_manifest, saved_steps
+from shardline.run.files import replace_file
+from shardline.run.folder import RunFolder
+
+
+def check_names(run: Run) -> None:
+    if found := re.search(r"[\x00-\x1f\x7f\\%]", run.run_dir):
+        raise UserError(
+            f"run_dir is {run.run_dir!r}, and Slurm cannot write its log under a path with {found[0]!r}. "
+            "Choose another name or run_dir."
+        )
+
+
+def check_free(folder: RunFolder, jobs: list[JobState]) -> None:
+    advice = "Stop it with `shardline stop`, or choose another run_dir."
+    if jobs:
+        raise UserError(f"{folder.path} already has Slurm job {jobs[0].id} ({jobs[0].state}). {advice}")
+    attempt = last_attempt(folder)
+    holder = attempt and attempt.alive() and attempt.holder()
+    # A job that Slurm has ended may still look alive for one lease.
+    if holder and holder.job not in (submit["job"] for submit in state.recorded(folder)):
+        raise UserError(f"{folder.path} is in use by {holder}. {advice}")
+
+
+def check_changes(run: Run) -> None:
+    """Refuses what a resume would, as far as that shows without building the model."""
+    if not (saved := newest_manifest(RunFolder(Path(run.run_dir)))):
+        return
+    if is_prepared(run):
+        check_resumable(saved, run, open_corpus(run))
+        return
+    settings = flattened(run.model_dump(mode="json"))
+    before = {key: old for key, old in saved.identity["fixed"].items() if key in settings and old is not None}
+    refuse(run, saved.step, as_lines(differences(before, {key: settings[key] for key in before})))
+
+
+def store(run: Run, plan: Plan) -> Run:
+    """Stores the run file and the model's code for the job, and returns the run as stored."""
+    folder, run = RunFolder.create(run.run_dir), with_stored_code(run)
+    plan.stored.parent.mkdir(exist_ok=True)
+    replace_file(plan.stored, dump_run(run).encode())
+    # Once there are checkpoints, run.yaml describes them, and only the trainer may accept a change.
+    if not saved_steps(folder) and not folder.final.exists():
+        folder.store_run(run)
+    return run
+
+
+def adopt(plan: Plan, me: Listed) -> None:
+    """Does for a standalone script, at its first start, what `submit` would have done."""
+    folder = RunFolder.open(plan.run_dir)
+    known = state.known_jobs(folder, commands.queue(os.getuid()))
+    check_free(folder, [job for job in known if job.active and job.id != me.id])
+    request = folder.stop_request()
+    if request and request["job"] is None:
+        folder.clear_stop()
+    state.record(folder, f"slurm:{me.id}", me.id, me.name, time=me.submitted or time.time())
+    plan.stored.parent.mkdir(exist_ok=True)
+    replace_file(plan.stored, (plan.run or "").encode())
+    run = load_run(plan.stored)
+    check_run(run)
+    store(run, plan)

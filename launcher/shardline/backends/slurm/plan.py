@@ -1,0 +1,61 @@
+"""All that a job needs to know once it has its nodes, as the text that travels with it."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import yaml
+
+from shardline.run.attempts import from_record
+from shardline.run.files import require_format
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Literal["train", "doctor"]
+    command: str
+    """The srun command, which starts one agent on each node."""
+    run_dir: str
+    run_file: str
+    """Where `command` reads the run file."""
+    nodes: int
+    max_stalls: int
+    exclude: str
+    """The nodes that the site itself keeps off."""
+    folders: list[str]
+    """These must exist before a container can mount them."""
+    unset: list[str]
+    """Variables of the host that the command must not see."""
+    index: int | None = None
+    """Its place in the script's job array, which a successor has to ask for."""
+    run: str | None = None
+    """The run file, in a standalone script. Otherwise `submit` has stored it."""
+
+    def dump(self) -> str:
+        given = {key: value for key, value in asdict(self).items() if value is not None}
+        return yaml.dump({"format": FORMAT} | given, Dumper=_Dumper, sort_keys=False, width=1 << 30)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        record = yaml.safe_load(text)
+        require_format("The job's script", record["format"], FORMAT)
+        return from_record(cls, record)
+
+    @property
+    def stored(self) -> Path:
+        return Path(self.run_file)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes the run file as a block, so that a script stays readable."""
+
+
+_Dumper.add_multi_representer(
+    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", str(text))
+)
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" * ("\n" in text) or None),
+)
