@@ -21,8 +21,8 @@ def plan(
 ) -> None:
     """Say what a run will need and cost: tokens, steps, memory at each ZeRO stage, disk and hours.
 
-    It needs no GPU, downloads no weights and makes no run folder, so use it before you queue. If the run won't
-    fit, it says what would. Warnings leave the exit code at 0.
+    It needs no GPU, downloads no weights and makes no run folder, so use it before you queue. If the run
+    won't fit, it says what would. Warnings leave the exit code at 0.
 
     \b
     Examples:

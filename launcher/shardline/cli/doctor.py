@@ -1,0 +1,78 @@
+"""`shardline doctor`."""
+
+import importlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from shardline.cli.arguments import Overrides
+from shardline.errors import Exit, UserError
+
+
+def doctor(
+    run_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[RUN.yaml]", help="Check for this run: its ranks, files and folder."),
+    ] = None,
+    overrides: Overrides = None,
+    on: Annotated[
+        Literal["slurm", "kubernetes", "docker"] | None,
+        typer.Option(help="Check the run's nodes there, as a short job.", case_sensitive=False),
+    ] = None,
+    site: Annotated[
+        Path | None,
+        typer.Option(metavar="SITE.yaml", envvar="SHARDLINE_SITE", help="With --on: the cluster's settings."),
+    ] = None,
+    namespace: Annotated[str | None, typer.Option(metavar="NS", help="The Kubernetes namespace.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With --on: print the job instead.")] = False,
+    timeout: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="The most that the ranks' tests may take.")
+    ] = 300,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check that a machine or a cluster is fit to train, and say how to mend what is not.
+
+    It looks at versions, GPUs, memory and the run folder's disk, then times a matrix product and an
+    all-reduce on every rank. It names slow ranks and the network in use, and leaves the run alone.
+    The exit code is 78 if it finds a problem, and 0 with only warnings.
+
+    \b
+    Examples:
+      shardline doctor
+      shardline doctor run.yaml
+      shardline doctor run.yaml --on slurm --site cluster.yaml resources.nodes=4
+    """
+    if namespace and on != "kubernetes":
+        raise UserError("--namespace applies only to --on kubernetes. Remove it.")
+    if dry_run and not on:
+        raise UserError("--dry-run prints the job that --on would start. Add --on, or remove it.")
+    if on:
+        from shardline.backends.submission import Submission
+
+        if not run_file:
+            raise UserError("--on needs a run file, which says how many nodes to check and in what folder.")
+        if as_json or timeout != 300:
+            raise UserError("--json and --timeout apply to a check on this machine. Remove them, or --on.")
+        job = Submission(run_file, overrides or [], site, [], dry_run, namespace, command="doctor")
+        raise typer.Exit(importlib.import_module(f"shardline.backends.{on}").submit(job))
+
+    import json
+    import signal
+    import sys
+
+    from shardline.config.load import load_run
+    from shardline.data.progress import printable
+    from shardline.doctor import findings
+    from shardline.doctor.checkup import checkup
+
+    def show(found: list[findings.Finding]) -> None:
+        text = (
+            json.dumps(findings.as_json(found), indent=1) if as_json else printable(findings.as_text(found))
+        )
+        print(text, flush=True)
+
+    # A cancelled job must take its ranks and its files with it.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    run = load_run(run_file, overrides or []) if run_file else None
+    raise typer.Exit(0 if checkup(run, timeout, show) else Exit.HOPELESS)

@@ -1,0 +1,154 @@
+"""The doctor's visit to one node: its own checks, the ranks' trial, and on node 0 the report of all."""
+
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from shardline.config.schema import Run
+from shardline.doctor.examination import Examined, differences, examine
+from shardline.doctor.findings import Finding, healthy, listing
+from shardline.doctor.judgement import Measured, judge
+from shardline.doctor.meeting import Meeting
+from shardline.doctor.trial import Order, run_trial
+from shardline.node.environment import rank_environment
+from shardline.node.job import Job
+
+MARGIN = 60.0
+"""Seconds for a node to end its ranks and report, and for a shared file system to show it."""
+SHARED_FOLDER = "Every node must be running, and see run_dir as the same folder of a shared file system."
+
+
+def checkup(given: Run | None, timeout: float, show: Callable[[list[Finding]], None]) -> bool:
+    """Returns whether all nodes are fit to train. Node 0 shows its report before any node may exit."""
+    run = given or _bare_run()
+    aside = []
+    if run.resources.nodes > 1 and not {"SHARDLINE_NODE", "SLURM_NODEID"} & os.environ.keys():
+        text = f"The run has {run.resources.nodes} nodes, and only this machine was checked."
+        aside = [Finding("warning", "nodes", text, "Add --on slurm or --on kubernetes to check them all.")]
+    nodes = 1 if aside else run.resources.nodes
+    job = Job.from_environment(
+        run.model_copy(update={"resources": run.resources.model_copy(update={"nodes": nodes})})
+    )
+    own = examine(run, given is not None, job.host, nodes)
+    if job.node:
+        return _follow(run, job, own, timeout, show)
+    if nodes == 1:
+        findings = (
+            own.findings + aside + _verdict([_lead_trial(run, job, own, 1, timeout, lambda start: None)], 1)
+        )
+        show(findings)
+        return healthy(findings)
+    return _lead(run, job, own, timeout, show)
+
+
+def _bare_run() -> Run:
+    """Stands in where no run file is given: all GPUs of this machine, and the working folder."""
+    tree = {
+        "model": {"pretrained": "-"},
+        "data": {"train": "-", "seq_len": 1},
+        "train": {"steps": 1, "batch": 1},
+    }
+    return Run.model_validate(tree | {"run_dir": os.getcwd()})
+
+
+def _lead(run: Run, job: Job, own: Examined, timeout: float, show: Callable[[list[Finding]], None]) -> bool:
+    nodes, findings, patience = run.resources.nodes, list(own.findings), run.guard.join_timeout
+    meeting, ended = Meeting(Path(run.run_dir), job, nodes), False
+    try:
+        meeting.open()
+        said = meeting.gather("hello", asdict(own), patience, _say_waiting)
+        others = [Examined.from_json(entry) for entry in said[1:] if entry]
+        findings += [finding for other in others for finding in other.findings]
+        findings += _silent(said, f"did not appear within {patience:g} s (guard.join_timeout)") + differences(
+            [own, *others]
+        )
+        alike = all(said) and all((other.ranks, other.gpu) == (own.ranks, own.gpu) for other in others)
+        # Nodes that cannot work together still test their own ranks, each by itself.
+        together = nodes if alike else 1
+        tried = _lead_trial(run, job, own, together, timeout, lambda start: meeting.answer("hello", start))
+        results = meeting.gather("results", tried, timeout + MARGIN, among=said)
+        findings += _silent([b or not a for a, b in zip(said, results, strict=True)], "fell silent")
+        findings += _verdict([result for result in results if result], together)
+        show(findings)
+        meeting.answer("results", {"healthy": healthy(findings)})
+        ended = True
+    except OSError as error:
+        text = f"The nodes cannot meet in {run.run_dir}: {error.strerror}."
+        findings.append(Finding("problem", "nodes", text, SHARED_FOLDER))
+        show(findings)
+    finally:
+        meeting.close(patient=ended)
+    return healthy(findings)
+
+
+def _say_waiting(missing: list[int]) -> None:
+    print(f"Waiting for node {listing(list(map(str, missing)), 20)}. {SHARED_FOLDER}", file=sys.stderr)
+
+
+def _follow(run: Run, job: Job, own: Examined, timeout: float, show: Callable[[list[Finding]], None]) -> bool:
+    meeting = Meeting(Path(run.run_dir), job, run.resources.nodes)
+    # Node 0 may itself wait this long for the last node, before it answers.
+    if start := meeting.ask("hello", asdict(own), 2 * run.guard.join_timeout):
+        if start["nodes"] > 1:
+            tried = _trial(run, job, own, start, None, timeout)
+        else:
+            tried = _lead_trial(run, job, own, 1, timeout, lambda start: None)
+        if verdict := meeting.ask("results", tried, 2 * (timeout + MARGIN)):
+            return bool(verdict["healthy"])
+    text = f"Node {job.node} ({job.host}) heard nothing from node 0 in {run.run_dir}."
+    show([*own.findings, Finding("problem", "nodes", text, SHARED_FOLDER)])
+    return False
+
+
+def _lead_trial(
+    run: Run, job: Job, own: Examined, nodes: int, timeout: float, announce: Callable[[dict[str, Any]], None]
+) -> dict[str, Any]:
+    address = job.address if nodes > 1 else "127.0.0.1"
+    with socket.create_server((address if address.startswith("127.") else "", 0), backlog=4096) as listener:
+        start = {"nodes": nodes, "address": address, "port": listener.getsockname()[1]}
+        announce(start)
+        return _trial(run, job, own, start, listener, timeout)
+
+
+def _trial(
+    run: Run, job: Job, own: Examined, start: dict[str, Any], listener: socket.socket | None, timeout: float
+) -> dict[str, Any]:
+    first = job.node * own.ranks if start["nodes"] > 1 else 0
+    with tempfile.TemporaryDirectory(prefix="shardline-doctor-") as scratch:
+        orders = [
+            Order(
+                rank=first + local,
+                local_rank=local,
+                per_node=own.ranks,
+                host=job.host,
+                timeout=timeout,
+                listener=listener.fileno() if listener and not local else None,
+                report=f"{scratch}/rank-{local}.json",
+                **start,
+            )
+            for local in range(own.ranks)
+        ]
+        environment = rank_environment(run, max(own.ranks, 1), start["address"], Path(scratch))
+        measured, findings = run_trial(orders, environment, listener, timeout)
+    return {
+        "measured": list(map(asdict, measured)),
+        "findings": [asdict(replace(finding, host=job.host)) for finding in findings],
+    }
+
+
+def _verdict(results: list[dict[str, Any]], nodes: int) -> list[Finding]:
+    ranks = [Measured(**entry) for result in results for entry in result["measured"]]
+    failures = [Finding(**entry) for result in results for entry in result["findings"]]
+    return (judge(ranks, nodes) if ranks else []) + failures
+
+
+def _silent(said: list[Any], how: str) -> list[Finding]:
+    missing = [str(node) for node, entry in enumerate(said) if not entry]
+    return (
+        [Finding("problem", "nodes", f"Node {listing(missing, 20)} {how}.", SHARED_FOLDER)] if missing else []
+    )

@@ -1,0 +1,119 @@
+"""Checks a node's GPUs, memory and limits, as the operating system shows them."""
+
+import os
+import resource
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from shardline.doctor.findings import Finding
+from shardline.plan.units import in_bytes
+
+MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+SHARED_MEMORY = 1 << 30
+LOCKED_MEMORY = 1 << 30
+
+
+def driver_gpus() -> list[str]:
+    """What the driver lists, whatever torch makes of it."""
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        try:
+            done = subprocess.run(query, capture_output=True, text=True, timeout=60)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise OSError(f"nvidia-smi does not answer ({error})") from None
+        if done.returncode == 0:
+            return [" with driver ".join(line.split(", ")) for line in done.stdout.splitlines() if line]
+        if os.path.exists("/dev/nvidiactl"):
+            raise OSError(f"nvidia-smi fails: {' '.join((done.stdout + done.stderr).split())[:200]}")
+    return ["AMD GPU"] if os.path.exists("/dev/kfd") else []
+
+
+def check_gpus(seen: int | None, torch_version: str, wanted: bool) -> Iterator[Finding]:
+    """`seen` is torch's count, or None without torch. `wanted` says that the run file asks for GPUs."""
+    try:
+        listed = driver_gpus()
+    except OSError as error:
+        yield Finding("problem", "GPUs", f"{error}.", "Reboot the node, or reinstall the NVIDIA driver.")
+        return
+    kinds = ", ".join(dict.fromkeys(listed)) or "GPU"
+    if seen or (listed and seen is None):
+        yield Finding("ok", "GPUs", f"{seen or len(listed)} x {kinds}")
+    elif listed:
+        yield Finding(
+            "problem", "GPUs", f"The driver lists {kinds}, but torch sees none.", _why_unseen(torch_version)
+        )
+    elif wanted:
+        fix = "Check on a GPU node, with --on. A container needs --gpus all, or /dev/kfd and /dev/dri."
+        yield Finding("problem", "GPUs", "resources.gpu asks for a GPU, and this machine shows none.", fix)
+    else:
+        yield Finding("ok", "GPUs", "none; training would run on the CPU")
+
+
+def _why_unseen(torch_version: str) -> str:
+    amd = os.path.exists("/dev/kfd")
+    if mask := next((name for name in MASKS if os.environ.get(name) in ("", "-1", "NoDevFiles")), None):
+        return f"{mask} hides them all. Unset it, or ask the scheduler for GPUs."
+    if "+cpu" in torch_version or (amd and "rocm" not in torch_version):
+        return f"torch {torch_version} is not built for them. Install a {'ROCm' if amd else 'CUDA'} build."
+    if amd:
+        return "Give this user access to /dev/kfd and /dev/dri, through the render and video groups."
+    return f"The driver may be too old for torch {torch_version}. Update it, or install a build for its CUDA."
+
+
+def check_memory(ranks: int, gpu: bool, needed: int | None) -> Iterator[Finding]:
+    cores = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    memory = min(psutil.virtual_memory().total, _group_limit())
+    yield Finding("ok", "host", f"{cores} core(s), {in_bytes(memory)} of memory")
+    # Beside its main thread, a GPU's rank loads data, drives NCCL and writes checkpoints.
+    if cores < (least := ranks * (2 if gpu else 1)):
+        text = f"{ranks} rank(s) would share {cores} core(s), and wait for them."
+        yield Finding("warning", "host", text, f"Set resources.cpus to {least} or more.")
+    if needed and needed > memory:
+        text = f"The run needs about {in_bytes(needed)} of host memory on each node."
+        yield Finding("warning", "host", text, "Raise resources.memory, or spread the run over more nodes.")
+
+
+def _group_limit() -> int:
+    """The tightest limit that a container or a scheduler has put on this process's memory."""
+    limits = [1 << 62]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            root, name = Path("/sys/fs/cgroup", controllers), "limit_in_bytes" if controllers else "max"
+            for level in (Path(group), *Path(group).parents):
+                file = root / level.relative_to("/") / f"memory.{name}"
+                if os.access(file, os.R_OK) and (value := file.read_text().strip()).isdigit():
+                    limits.append(int(value))
+    return min(limits)
+
+
+def check_shared_memory(several_gpus: bool, folder: Path = Path("/dev/shm")) -> Iterator[Finding]:
+    if not folder.is_dir():
+        return
+    free = shutil.disk_usage(folder).free
+    if several_gpus and free < SHARED_MEMORY:
+        yield Finding(
+            "problem" if free <= 64 << 20 else "warning",
+            "shared memory",
+            f"{folder} has {in_bytes(free)} free, and NCCL needs it between the GPUs of a node.",
+            "Give Docker --ipc=host or --shm-size=8g, or mount a memory-backed emptyDir there in Kubernetes.",
+        )
+    else:
+        yield Finding("ok", "shared memory", f"{in_bytes(free)} free in {folder}")
+
+
+def check_locked_memory() -> Iterator[Finding]:
+    """For several GPU nodes: RDMA registers its buffers as locked memory."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit != resource.RLIM_INFINITY and limit < LOCKED_MEMORY:
+        yield Finding(
+            "warning",
+            "limits",
+            f"Only {in_bytes(limit)} of memory may be locked, which is too little for RDMA.",
+            "Run `ulimit -l unlimited` first, give Docker --ulimit memlock=-1, or give a pod IPC_LOCK.",
+        )
