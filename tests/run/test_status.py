@@ -2,14 +2,13 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import time
 
 import pytest
 from pytest import approx
 from typer.testing import CliRunner
 
-from shardline.backends import slurm
+from shardline.backends import kubernetes, slurm
 from shardline.cli.app import app
 from shardline.errors import UserError
 from shardline.run.attempts import Ending
@@ -31,7 +30,8 @@ def scheduler(monkeypatch):
     def answer(state, job="7", submitted=0.0, reason="None"):
         active = state in ("PENDING", "RUNNING", "COMPLETING")
         known = {"id": job, "job": f"slurm:{job}", "state": state, "reason": reason, "active": active}
-        monkeypatch.setattr(slurm, "job_state", lambda folder: slurm.JobState(**known, submitted=submitted))
+        known |= {"submitted": submitted, "gave_up": state == "FAILED"}
+        monkeypatch.setattr(slurm, "job_state", lambda folder: slurm.JobState(**known))
 
     return answer
 
@@ -81,6 +81,7 @@ def test_a_job_that_the_scheduler_knows_to_be_over_is_not_running(tmp_path, sche
         (None, "PENDING", "pending"),
         (None, "RUNNING", "pending"),
         ("signal", "CANCELLED", "stopped"),
+        ("signal", "FAILED", "failed"),
         ("stop_request", "COMPLETING", "stopped"),
         ("refused", "COMPLETING", "failed"),
         ("finished", "COMPLETING", "finished"),
@@ -195,16 +196,15 @@ def test_status_is_quick_and_loads_nothing_heavy(tmp_path):
     assert sum(os.times()[2:4]) - sum(before[2:4]) < 1
     assert len(json.loads(result.stdout)["attempts"]) == 100
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "yaml" in imported and not imported & {"torch", "pydantic", "numpy", "plotly"}
+    assert "yaml" in imported and not imported & {"torch", "shardline.config.schema", "numpy", "plotly"}
 
 
 @pytest.mark.parametrize("command", ["status", "logs"])
 def test_kubernetes_is_asked_by_name(monkeypatch, command):
-    class Backend:
-        status = staticmethod(lambda name, namespace: {"name": f"{namespace}/{name}", "state": "pending"})
-        logs = staticmethod(lambda name, namespace, follow: print(f"{namespace}/{name}") or 0)
-
-    monkeypatch.setitem(sys.modules, "shardline.backends.kubernetes", Backend)
+    monkeypatch.setattr(
+        kubernetes, "status", lambda name, space: {"name": f"{space}/{name}", "state": "pending"}
+    )
+    monkeypatch.setattr(kubernetes, "logs", lambda name, space, follow: print(f"{space}/{name}") or 0)
     assert "lab/smol" in say(command, "--on", "kubernetes", "--namespace", "lab", "smol")
     with pytest.raises(UserError, match="only to --on kubernetes"):
         say(command, "--namespace", "lab", "smol")

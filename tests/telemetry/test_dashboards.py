@@ -43,7 +43,9 @@ class Rig:
             facts={}, send=lambda kind, text: self.said.append(text), warn=self.said.append
         )
         team = SimpleNamespace(rank=0, world=1, device=torch.device("cpu"), link=link)
-        self.dashboards = Dashboards(self.attempt, load_run(self.run_file, overrides), last_logged, team)
+        self.dashboards = Dashboards(
+            self.attempt, load_run(self.run_file, overrides), last_logged, team, None
+        )
         return self.dashboards
 
     def log(self, steps, killed=False, **figures):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,10 +113,15 @@ def test_status_follows_the_run_through_a_kill_to_its_end(seen):
 
 def test_goodput_is_the_time_of_the_steps_that_are_in_the_metrics(seen):
     status = seen.finished
-    first_steps = {attempt["first_step"] + 1 for attempt in status["attempts"]}
-    kept = sum(line["step_seconds"] for line in seen.out.metrics() if line["step"] not in first_steps)
-    # Only the last attempt's time between its steps comes on top.
-    assert kept - 1e-6 <= status["seconds"]["steps"] < kept + status["attempts"][-1]["seconds"]["steps"]
+    took = {line["step"]: line["step_seconds"] for line in seen.out.metrics()}
+    borders = [attempt["first_step"] for attempt in status["attempts"]] + [STEPS]
+    # An attempt's first step is start-up.
+    kept = [sum(took[step] for step in range(first + 2, last + 1)) for first, last in pairwise(borders)]
+    found = [attempt["seconds"]["steps"] for attempt in status["attempts"]]
+    # The attempt that finished lost nothing, so its time between steps is kept too.
+    assert (
+        found[:2] == approx(kept[:2]) and found[2] > kept[2] and status["attempts"][2]["seconds"]["lost"] == 0
+    )
     assert status["attempts"][0]["seconds"]["lost"] > 2 + 10 * 0.1
     assert min(status["seconds"].values()) > 0
 

@@ -1,6 +1,5 @@
 """`shardline logs`."""
 
-import importlib
 from typing import Annotated
 
 import typer
@@ -49,9 +48,9 @@ def logs(
             raise UserError(
                 "--lines, --rank and --attempt read the run folder. Use them where it is mounted."
             )
-        raise typer.Exit(
-            importlib.import_module("shardline.backends.kubernetes").logs(run, namespace, follow)
-        )
+        from shardline.backends import kubernetes
+
+        raise typer.Exit(kubernetes.logs(run, namespace, follow))
 
     from shardline.run.folder import RunFolder
     from shardline.run.logs import show

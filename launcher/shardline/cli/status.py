@@ -1,6 +1,5 @@
 """`shardline status`."""
 
-import importlib
 import json
 from pathlib import Path
 from typing import Annotated, Literal
@@ -58,8 +57,9 @@ def status(
     if on_kubernetes(on, namespace):
         if not runs:
             raise UserError("Name the run, as in: shardline status --on kubernetes NAME")
-        backend = importlib.import_module("shardline.backends.kubernetes")
-        statuses, single = [backend.status(name, namespace) for name in runs], len(runs) == 1
+        from shardline.backends import kubernetes
+
+        statuses, single = [kubernetes.status(name, namespace) for name in runs], len(runs) == 1
         text = "\n\n".join(map(page, statuses))
     else:
         paths = [Path(run) for run in runs or ["runs"]]

@@ -13,7 +13,7 @@ from shardline.run.status import ACTIVE, status_of
 from shardline.run.status_text import state
 
 POLL = 0.2
-PATIENCE = (1.0, 10.0)
+PATIENCE = (1.0, 5.0)
 """Seconds between looks at the run's state: without a scheduler, and with one, which is shared."""
 
 

@@ -87,7 +87,7 @@ def state_of(history: History, job: "JobState | None") -> str:
     requeued = last.exit_code != Exit.HOPELESS and last.reason != "stop_request"
     if job and job.active and requeued:
         return "pending"
-    return "stopped" if last.reason in (*STOPS, "unknown") else "failed"
+    return "stopped" if last.reason in (*STOPS, "unknown") and not (job and job.gave_up) else "failed"
 
 
 def _describe(folder: RunFolder, history: History, job: "JobState | None") -> dict[str, Any]:

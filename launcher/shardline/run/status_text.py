@@ -42,10 +42,9 @@ def duration(seconds: float) -> str:
 
 def ending(attempt: Status) -> str:
     """Why an attempt ended, in one line."""
-    reason, detail = REASONS.get(attempt["reason"], attempt["reason"]), attempt["detail"].partition("\n")[0]
-    return (
-        f"{reason}: {detail}" if detail and attempt["reason"] not in ("stop_request", "max_time") else reason
-    )
+    reason: str = REASONS.get(attempt["reason"]) or attempt["reason"]
+    detail = "" if attempt["reason"] in ("stop_request", "max_time") else attempt["detail"].partition("\n")[0]
+    return f"{reason}: {detail}" if detail else reason
 
 
 def steps(attempt: Status) -> str:

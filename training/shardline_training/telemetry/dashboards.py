@@ -26,13 +26,13 @@ class Logger(Protocol):
 
 
 class Dashboards:
-    def __init__(self, attempt: Attempt, run: Run, last_logged: int, team: Team, learner: Any = None) -> None:
+    def __init__(self, attempt: Attempt, run: Run, last_logged: int, team: Team, learner: Any) -> None:
         """Built on every rank. Steps after `last_logged` are about to be made again."""
         self.attempt, self.team, self.log_gradients = attempt, team, run.log.gradients
         self.warned: set[str] = set()
         self.loggers: dict[str, Logger] = {}
         self.gradients: Gradients | None = None
-        self.clock = ForwardClock(learner, team.device) if learner and run.log.prometheus.enabled else None
+        self.clock = ForwardClock(learner, team.device) if run.log.prometheus.enabled else None
         self.profiler = None
         if run.log.profile and team.rank in run.log.profile.ranks:
             self.profiler = Profiler(attempt, run.log.profile, team)

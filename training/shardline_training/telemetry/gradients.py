@@ -46,7 +46,7 @@ class Gradients:
     def statistics(self) -> dict[str, float]:
         """On rank 0, by tag. They are taken before clipping, and a skipped step has none."""
         rows = torch.cat(self.tables, 1).T.tolist() if self.tables else []
-        figures = {}
+        figures: dict[str, float] = {}
         for (name, size), (total, squares, largest) in zip(self.sizes, rows, strict=True):
             mean = total / max(size, 1)
             figures |= {
