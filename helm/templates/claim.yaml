@@ -1,0 +1,20 @@
+{{- if not (or .Values.runs.claim .Values.runs.source) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ printf "%s-runs" .Release.Name | quote }}
+  {{- include "shardline.metadata" . | nindent 2 }}
+  {{- if eq .Values.command "train" }}
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+  {{- end }}
+spec:
+  accessModes: [{{ .Values.runs.accessMode }}]
+  {{- with .Values.runs.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ .Values.runs.size }}
+{{- end }}

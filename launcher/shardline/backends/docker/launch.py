@@ -1,0 +1,92 @@
+"""`submit --on docker`: checks the run, starts the client, and passes signals and the exit code on."""
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from shardline.backends.docker.command import Command, build
+from shardline.backends.docker.section import Docker
+from shardline.backends.site import read_site
+from shardline.backends.submission import Submission, record_submit
+from shardline.config.checks import check_run
+from shardline.config.load import load_run
+from shardline.errors import UserError
+from shardline.run.assignment import STOP_SIGNALS
+from shardline.run.folder import RunFolder
+
+NOT_STARTED = 125
+"""The client's exit code when the engine did not start the container."""
+
+
+def submit(submission: Submission) -> int:
+    if submission.sweep:
+        raise UserError(
+            "--on docker runs one run in the foreground. Give one value as key=value, not --sweep."
+        )
+    site = read_site(submission.site, "docker", Docker)
+    run = load_run(submission.run_file, submission.overrides)
+    check_run(run)
+    command = build(submission, run, site)
+    if run.resources.nodes > 1:
+        _say(f"resources.nodes is {run.resources.nodes}. Here the run has one node, and the same batch.")
+    if command.flavor == "cpu" and run.resources.gpu not in (None, "none"):
+        _say(f"resources.gpu is {run.resources.gpu}, but no GPU is handed in. The run uses the CPU.")
+    end = [command.image, *([] if submission.shell else command.node_command)]
+    missing = [folder for folder in command.folders if not folder.is_dir()]
+    if submission.dry_run:
+        if missing:
+            print(shlex.join(["mkdir", "-p", *map(str, missing)]))
+        print(shlex.join([*command.options, *end]))
+        return 0
+    if not shutil.which(site.runtime):
+        raise UserError(f"{site.runtime} is not on PATH. Install it, or set docker.runtime in a site file.")
+    _create(missing)
+    identity = []
+    if submission.shell:
+        _say(f"To train in here: {shlex.join(['shardline', *command.node_command])}")
+    elif submission.command == "train":
+        identity = [f"--env=SHARDLINE_JOB={_announce(RunFolder.create(run.run_dir))}"]
+        _say(f"Ctrl-C or `{site.runtime} stop {command.container}` saves and stops.")
+    code = _attend([*command.options, *identity, *end])
+    if code == NOT_STARTED and not site.image:
+        _say(_how_to_build(command, site))
+    return code
+
+
+def _create(folders: list[Path]) -> None:
+    try:
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make {error.filename}: {error.strerror}. Choose another folder.") from None
+
+
+def _announce(folder: RunFolder) -> str:
+    job, request = f"docker:{uuid.uuid4().hex[:8]}", folder.stop_request()
+    if request and request["job"] is None:
+        folder.clear_stop()
+    record_submit(folder, job, "docker")
+    return job
+
+
+def _attend(arguments: list[str]) -> int:
+    """The client hands each signal on to the container."""
+    client = subprocess.Popen(arguments)
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: client.send_signal(signal.SIGTERM))
+    code = client.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _how_to_build(command: Command, site: Docker) -> str:
+    recipe = f"-f docker/Dockerfile --build-arg FLAVOR={command.flavor} -t {command.image} ."
+    return f"If the image is what is missing, run in Shardline's folder: {site.runtime} build {recipe}"
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

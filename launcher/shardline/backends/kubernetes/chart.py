@@ -1,0 +1,78 @@
+"""The Helm chart: where it is, and a site file's `kubernetes:` section, which holds its values."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
+
+from shardline.backends.site import read_site
+from shardline.config.values import FreeForm, Section, listed, whole_number
+
+FROM_THE_RUN = ("run", "overrides", "nodes", "files", "binaryFiles", "command", "global")
+
+Schema = dict[str, Any]
+
+
+def chart_folder() -> Path:
+    """In the wheel it lies beside this file, and in a checkout at the root."""
+    here = Path(__file__).resolve().parent
+    return here / "chart" if (here / "chart").is_dir() else here.parents[3] / "helm"
+
+
+def site_values(path: Path | None) -> dict[str, Any]:
+    """The values that the site sets, and its `namespace`. The chart's own schema checks them."""
+    schema = json.loads((chart_folder() / "values.schema.json").read_bytes())
+    keys = {key: kind for key, kind in schema["properties"].items() if key not in FROM_THE_RUN}
+    section = _kind(schema | {"properties": keys | {"namespace": {"$ref": "#/definitions/name"}}}, schema)
+    return read_site(path, "kubernetes", section).model_dump(mode="json", exclude_unset=True)
+
+
+def _kind(part: Schema, schema: Schema) -> Any:
+    if "$ref" in part:
+        part = schema["definitions"][part["$ref"].rpartition("/")[2]]
+    if "enum" in part:
+        return Annotated[str, AfterValidator(_one_of(part["enum"]))]
+    if "properties" in part:
+        fields: dict[str, Any] = {
+            key: (_kind(inner, schema), ... if key in part.get("required", ()) else None)
+            for key, inner in part["properties"].items()
+        }
+        return create_model("Values", __base__=Section, **fields)
+    if part["type"] == "object":
+        inner = part.get("additionalProperties")
+        return dict[str, _kind(inner, schema)] if inner else FreeForm  # type: ignore[misc]
+    if part["type"] == "array":
+        return Annotated[list[_kind(part["items"], schema)], BeforeValidator(listed)]  # type: ignore[misc]
+    if part["type"] == "integer":
+        limits = Field(ge=part.get("minimum"), le=part.get("maximum"))
+        return Annotated[int, limits, BeforeValidator(lambda value: whole_number(value))]
+    if part["type"] == "boolean":
+        return bool
+    return Annotated[str, AfterValidator(_matching(part))]
+
+
+def _one_of(choices: list[str]) -> Callable[[str], str]:
+    def spelt(text: str) -> str:
+        if found := [choice for choice in choices if choice.lower() == text.lower()]:
+            return found[0]
+        raise ValueError(f"expected one of {', '.join(choices)}")
+
+    return spelt
+
+
+def _matching(part: Schema) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        if "pattern" in part and not re.fullmatch(part["pattern"], text):
+            raise ValueError(f"expected {part['description']}")
+        return str(text)
+
+    return checked
+
+
+def values_text(values: dict[str, Any]) -> str:
+    """Every text is quoted, since Helm's YAML would read 1e3 as a number and y as true."""
+    return yaml.safe_dump(values, default_style='"', width=1 << 30)

@@ -1,0 +1,127 @@
+"""What travels from this machine to the pods: the run file, the model's code and its config."""
+
+import base64
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardline.backends.kubernetes.paths import SENT, load_as_written
+from shardline.config.load import dump_run, load_run
+from shardline.config.paths import map_paths
+from shardline.config.schema import Run
+from shardline.errors import UserError
+
+# A ConfigMap holds 1 MiB. So does Helm's record of a release, which has each file twice, compressed.
+MAX_BYTES = 900 << 10
+MAX_COMPRESSED = 256 << 10
+MAX_FILES = 1000
+
+
+def load_for_pods(path: Path, overrides: Sequence[str]) -> Run:
+    """The run as written, but for what will be sent, which has its absolute path on this machine."""
+    run, here = load_as_written(path, overrides, path.stem), load_run(path, overrides)
+    model = {"factory": here.model.factory, "code": here.model.code}
+    for key, written, local in (
+        ("model.factory", _file_of(run.model.factory), _file_of(here.model.factory)),
+        *(("model.code", *pair) for pair in zip(run.model.code, here.model.code, strict=True)),
+    ):
+        if written and not os.path.isabs(written) and not os.path.exists(local):
+            raise UserError(
+                f"{key}: {local} does not exist. Give code that is on a volume by its absolute path."
+            )
+    if isinstance(here.model.config, str) and os.path.exists(here.model.config):
+        model["config"] = here.model.config
+    pretrained = _never_a_hub_name(run.model.pretrained, here.model.pretrained)
+    changed = run.model.model_copy(update=model | {"pretrained": pretrained})
+    return run.model_copy(
+        update={"model": changed, "tokenizer": _never_a_hub_name(run.tokenizer, here.tokenizer)}
+    )
+
+
+def _file_of(factory: str | None) -> str:
+    return (factory or "").rpartition(":")[0]
+
+
+def _never_a_hub_name(written: str | None, local: str | None) -> str | None:
+    """What names a folder here must not turn into a download if the volume lacks it."""
+    return os.path.join(".", written) if written and local and os.path.isabs(local) else written
+
+
+def pack(run: Run) -> dict[str, Any]:
+    """The chart's values `run`, `files` and `binaryFiles`."""
+    tree = run.model_dump(mode="json", exclude_none=True)
+    named: dict[Path, str] = {}
+
+    def note(key: str, text: str) -> str:
+        if key in SENT and os.path.isabs(text) and os.path.exists(text):
+            named[Path(text)] = key
+        return text
+
+    map_paths(tree, note)
+    if not named:
+        return {"run": dump_run(run)}
+    contents = _read(file for path, key in named.items() for file in _files(key, path))
+    # Packages and folders keep their names, since the code imports them by those.
+    root = Path(os.path.commonpath([path.parent for path in (*named, *map(_package_of, contents))]))
+
+    def sent(key: str, text: str) -> str:
+        return f"./{Path(text).relative_to(root)}" if key in SENT and Path(text) in named else text
+
+    values: dict[str, Any] = {"run": dump_run(Run.model_validate(map_paths(tree, sent)))}
+    for file, content in contents.items():
+        try:
+            kind, text = "files", content.decode()
+        except UnicodeDecodeError:
+            kind, text = "binaryFiles", base64.b64encode(content).decode()
+        values.setdefault(kind, {})[str(file.relative_to(root))] = text
+    return values
+
+
+def _package_of(file: Path) -> Path:
+    return file.parent if file.name == "__init__.py" else file
+
+
+def _files(key: str, path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif key == "model.config":
+        yield path / "config.json"
+    else:
+        for top, folders, names in os.walk(path, followlinks=True):
+            folders[:] = sorted(
+                name for name in folders if not name.startswith(".") and name != "__pycache__"
+            )
+            yield from (Path(top, name) for name in sorted(names) if not name.startswith("."))
+    if key == "model.factory":
+        for folder in path.parents:
+            if not (folder / "__init__.py").exists():
+                break
+            yield folder / "__init__.py"
+
+
+def _read(files: Iterator[Path]) -> dict[Path, bytes]:
+    contents, size = dict[Path, bytes](), 0
+    for file in files:
+        if file in contents:
+            continue
+        if not file.is_file() or not os.access(file, os.R_OK):
+            raise UserError(f"{file} is to be sent to the pods, but is not a file that can be read.")
+        with file.open("rb") as opened:
+            contents[file] = opened.read(MAX_BYTES + 1)
+        size += len(contents[file])
+        if size > MAX_BYTES or len(contents) > MAX_FILES:
+            raise _too_much(contents)
+    if len(zlib.compress(b"".join(contents.values()))) > MAX_COMPRESSED:
+        raise _too_much(contents)
+    return contents
+
+
+def _too_much(contents: dict[Path, bytes]) -> UserError:
+    largest = max(contents, key=lambda file: len(contents[file]))
+    return UserError(
+        f"The model's files are over a release's limit of {MAX_FILES:,} files and {MAX_BYTES >> 10} KiB, "
+        f"or {MAX_COMPRESSED >> 10} KiB compressed. The largest is {largest}. "
+        "List less under model.code, or put it on a volume or in the image and give its path there."
+    )

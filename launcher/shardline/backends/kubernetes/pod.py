@@ -1,0 +1,152 @@
+"""A pod's process: the same node command as everywhere, with the pod's paths, and reports for the laptop.
+
+python -m shardline.backends.kubernetes.pod train|doctor RUN.yaml [key=value ...]
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from shardline.backends.kubernetes.paths import Places, load_as_written
+from shardline.backends.kubernetes.report import Report, publish
+from shardline.backends.kubernetes.state import STAY_STOPPED
+from shardline.cli.app import app
+from shardline.config.load import dump_run
+from shardline.config.schema import Run
+from shardline.errors import Exit, UserError
+from shardline.run.assignment import STOP_SIGNALS
+from shardline.run.attempts import last_attempt
+from shardline.run.folder import RunFolder
+from shardline.run.status import status_of
+
+PERIOD = 10.0
+LOG_BYTES = 32 << 10
+MAX_ATTEMPTS = 100
+
+
+def generation_of(folder: RunFolder, job_uid: str) -> int:
+    """Numbers the Jobs that come to a run folder, the same for all pods of one.
+
+    Helm's revision will not do: it falls at a rollback or a reinstall, and stays 1 under `helm template`.
+    """
+    jobs = folder.path / "kubernetes"
+    if not (jobs / job_uid).exists():
+        # A new Job is the user's doing, so an earlier stop does not bind it.
+        folder.clear_stop()
+        jobs.mkdir(exist_ok=True)
+        earlier = [name for name in os.listdir(jobs) if not name.startswith(".") and name != job_uid]
+        draft = Path(tempfile.mkdtemp(prefix=".", dir=jobs))
+        draft.chmod(jobs.stat().st_mode)
+        (draft / str(len(earlier))).touch()
+        try:
+            draft.rename(jobs / job_uid)
+        except OSError:
+            shutil.rmtree(draft)
+    return int(os.listdir(jobs / job_uid)[0])
+
+
+def _await_predecessor(folder: RunFolder, generation: int, grace: float) -> None:
+    """At an upgrade the old pods may not have had their SIGTERM yet. Taking over now would lose steps."""
+    deadline = time.monotonic() + grace
+    while time.monotonic() < deadline and not signal.sigpending():
+        attempt = last_attempt(folder)
+        holder = attempt.holder() if attempt and attempt.alive() else None
+        if not holder or holder.job != os.environ["SHARDLINE_JOB"] or holder.generation >= generation:
+            return
+        time.sleep(0.2)
+
+
+class Reporter:
+    """Pod 0 reports for the run. Nothing that goes wrong here may disturb the training."""
+
+    def __init__(self) -> None:
+        self.folder: RunFolder | None = None
+        self.closed, self.warned = threading.Event(), False
+        self.thread = threading.Thread(target=self._keep_publishing, daemon=True)
+
+    def start(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.thread.start()
+
+    def close(self, error: str) -> None:
+        self.closed.set()
+        if self.folder:
+            self.thread.join(5)
+        report = self._publish(error)
+        with suppress(OSError):
+            Path(os.environ["SHARDLINE_TERMINATION_LOG"]).write_text(report.last_words())
+
+    def _keep_publishing(self) -> None:
+        pause = 1.0
+        while "SHARDLINE_SERVICE_ACCOUNT" in os.environ and not self.closed.wait(pause):
+            self._publish()
+            pause = min(pause * 1.5, PERIOD)
+
+    def _publish(self, error: str = "") -> Report:
+        report = Report(os.environ["SHARDLINE_JOB_UID"], error=error)
+        try:
+            if self.folder:
+                status = status_of(self.folder)
+                status["attempts"] = status["attempts"][-MAX_ATTEMPTS:]
+                report = Report(report.job, status, _log_end(self.folder), error)
+                if account := os.environ.get("SHARDLINE_SERVICE_ACCOUNT"):
+                    publish(report, f"{os.environ['SHARDLINE_RELEASE']}-status", Path(account))
+        except Exception as problem:
+            if not self.warned:
+                self.warned = True
+                print(f"warning: cannot publish the run's status: {problem!r}", file=sys.stderr)
+        return report
+
+
+def _log_end(folder: RunFolder) -> str:
+    with suppress(FileNotFoundError), folder.log.open("rb") as log:
+        if log.seek(max(folder.log.stat().st_size - LOG_BYTES, 0)):
+            log.readline()
+        return log.read().decode(errors="replace")
+    return ""
+
+
+def _call(command: str, run: Run) -> int:
+    with tempfile.NamedTemporaryFile(prefix="run-", suffix=".yaml") as file:
+        Path(file.name).write_bytes(dump_run(run).encode())
+        return app([command, file.name], prog_name="shardline", standalone_mode=False) or 0
+
+
+def _train(run: Run, reporter: Reporter) -> int:
+    folder = RunFolder.create(run.run_dir)
+    generation = generation_of(folder, os.environ["SHARDLINE_JOB_UID"])
+    os.environ["SHARDLINE_GENERATION"] = str(generation)
+    if os.environ["SHARDLINE_NODE"] == "0":
+        _await_predecessor(folder, generation, run.checkpoint.grace)
+        reporter.start(folder)
+    code = _call("train", run)
+    request = folder.stop_request()
+    asked = request and request["job"] in (None, os.environ["SHARDLINE_JOB"])
+    return STAY_STOPPED if code == Exit.STOPPED and asked else code
+
+
+def main(command: str, run_file: str, *overrides: str) -> int:
+    if command == "train":
+        # Held back until the agent can answer them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    data, runs = (Path(os.environ[name]) for name in ("SHARDLINE_DATA", "SHARDLINE_RUNS"))
+    lasting = list(map(Path, os.environ["SHARDLINE_VOLUMES"].split(":")))
+    places, reporter = Places(Path(run_file).with_name("files"), data, runs, lasting), Reporter()
+    try:
+        run = places.settle(load_as_written(Path(run_file), overrides, os.environ["SHARDLINE_RELEASE"]))
+        code, error = _train(run, reporter) if command == "train" else _call(command, run), ""
+    except UserError as refusal:
+        code, error = Exit.HOPELESS, str(refusal)
+        print(f"error: {error}", file=sys.stderr)
+    reporter.close(error)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,68 @@
+"""What a pod tells a laptop that cannot see the volume: through a ConfigMap, and as its last words."""
+
+import json
+import os
+import ssl
+import urllib.request
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from shardline.run.attempts import from_record
+from shardline.run.files import require_format
+
+FORMAT = 1
+LAST_WORDS_BYTES = 4096
+"""The kubelet cuts a termination message here."""
+
+
+@dataclass(frozen=True)
+class Report:
+    job: str
+    """The uid of the pod's Job."""
+    status: dict[str, Any] = field(default_factory=dict)
+    log: str = ""
+    """The end of the run's log."""
+    error: str = ""
+    """What made the pod exit with 78 before any attempt began."""
+
+    def encode(self) -> str:
+        return json.dumps({"format": FORMAT} | asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str | None) -> Self | None:
+        """None for other text: a pod that crashed leaves the end of its output instead."""
+        try:
+            record = json.loads(text or "")
+            require_format("The pod's report", record["format"], FORMAT)
+            return from_record(cls, record)
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def last_words(self) -> str:
+        """As much as fits: the error, the figures, and the newest attempts."""
+        short = replace(self, log="", status=dict(self.status))
+        while len(text := short.encode()) > LAST_WORDS_BYTES:
+            if len(short.error) > 200:
+                short = replace(short, error=short.error[: len(short.error) * 3 // 4])
+            elif attempts := short.status.get("attempts"):
+                short.status["attempts"] = attempts[max(len(attempts) // 2, 1) :]
+            else:
+                short = replace(short, status={}, error=short.error[:100])
+        return text
+
+
+def publish(report: Report, config_map: str, account: Path) -> None:
+    """`account` is where the pod's ServiceAccount is mounted. Its token is read anew, since it expires."""
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    namespace, token = ((account / name).read_text().strip() for name in ("namespace", "token"))
+    request = urllib.request.Request(
+        f"https://{f'[{host}]' if ':' in host else host}:{port}"
+        f"/api/v1/namespaces/{namespace}/configmaps/{config_map}?fieldManager=shardline",
+        json.dumps({"data": {"report": report.encode()}}).encode(),
+        {"Authorization": f"Bearer {token}", "Content-Type": "application/merge-patch+json"},
+        method="PATCH",
+    )
+    # A proxy that is set for the hub must not come between the pod and its own cluster.
+    secure = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=account / "ca.crt"))
+    urllib.request.build_opener(urllib.request.ProxyHandler({}), secure).open(request, timeout=5).close()

@@ -1,0 +1,92 @@
+"""What a container can see of the host."""
+
+import glob
+import os
+from pathlib import Path
+
+from shardline.backends.docker.view import View
+from shardline.config.load import load_run
+from support.runs import write_run
+
+
+def view_of(run_file, *overrides):
+    """The run as the container reads it, and the mounts by their targets."""
+    view = View()
+    inside = load_run(run_file, view.overrides(load_run(run_file, overrides)))
+    return inside, {target: (source, writable) for source, target, writable in view.mounts()}
+
+
+def visible(path, mounts):
+    """Follows links as the container would: each must lie in a mount, or be one."""
+    path = Path(path)
+    above = [target for target in mounts if path.is_relative_to(target)]
+    if not above:
+        return False
+    source, parts = mounts[max(above)][0], path.relative_to(max(above)).parts
+    for depth in range(1, len(parts) + 1):
+        if (link := source.joinpath(*parts[:depth])).is_symlink():
+            inside = max(above).joinpath(*parts[: depth - 1], link.readlink(), *parts[depth:])
+            return visible(os.path.normpath(inside), mounts)
+    return source.joinpath(*parts).exists()
+
+
+def test_links_lead_to_their_files_inside_too(tmp_path):
+    for file in (
+        "scratch/a/1.bin",
+        "disk2/2.bin",
+        "disk3/deep/3.bin",
+        "hub/blobs/9f",
+        "hub/snapshots/main/x",
+    ):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).write_bytes(b"00")
+    links = {
+        "project/data": "../scratch",
+        "mnt": "disk2",
+        "scratch/a/2.bin": tmp_path / "mnt/2.bin",
+        "scratch/b": "../disk3/deep",
+        "hub/snapshots/main/tokenizer.json": "../../blobs/9f",
+    }
+    run_file = write_run(
+        tmp_path / "project", data={"train": "data/*/*.bin"}, tokenizer="../hub/snapshots/main"
+    )
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+
+    run, mounts = view_of(run_file)
+    files = [*glob.glob(run.data.train[0].path), f"{run.tokenizer}/tokenizer.json", run.model.factory[:-5]]
+    assert len(files) == 5 and all(visible(file, mounts) for file in files)
+    assert tmp_path not in mounts
+    assert {target.name for target, (_, writable) in mounts.items() if writable} == {
+        "out",
+        ".shardline-cache",
+    }
+
+
+def test_a_folder_that_would_hide_the_images_own_goes_under_host(tmp_path):
+    run, mounts = view_of(
+        write_run(tmp_path), "data.train=/usr/lib/no-such-python/*.py", "data.validation=/tmp/no-such-*.bin"
+    )
+    assert (run.data.train[0].path, run.data.validation) == (
+        "/host/usr/lib/no-such-python/*.py",
+        ["/host/tmp/no-such-*.bin"],
+    )
+    assert mounts[Path("/host/tmp")] == (Path("/tmp"), False)
+    assert Path("/host/usr/lib/no-such-python") in mounts and Path("/tmp") not in mounts
+
+
+def test_only_paths_differ_inside_and_the_home_folder_is_the_hosts(tmp_path, monkeypatch):
+    data = {"train": [{"path": "~/a [1].bin", "weight": 0.00001, "text_key": "1"}], "validation": "5%"}
+    run_file = write_run(tmp_path, data=data, checkpoint={"mirror": f"file://{tmp_path}/mirror"})
+    (tmp_path / "a [1].bin").touch()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    here, view = load_run(run_file), View()
+    overrides = view.overrides(here)
+    monkeypatch.setenv("HOME", "/tmp")
+    expected = here.model_dump()
+    expected["data"]["cache"], expected["checkpoint"]["mirror"] = (
+        f"{tmp_path}/.shardline-cache",
+        f"{tmp_path}/mirror",
+    )
+    assert load_run(run_file, overrides).model_dump() == expected
+    assert (tmp_path / "mirror", tmp_path / "mirror", True) in view.mounts()
