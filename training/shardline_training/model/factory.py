@@ -53,7 +53,7 @@ class FactoryOrigin:
             )
         # A transformers model would fill a cache, and fill it again when a block is recomputed.
         if getattr(getattr(model, "config", None), "use_cache", False):
-            model.config.use_cache = False  # type: ignore[union-attr]
+            model.config.use_cache = False
         self.outline = Outline(model)
         if not self.run.model.weights:
             # Parameters get new storage when they are placed. Buffers keep theirs, and may change.

@@ -169,7 +169,7 @@ class _FusedLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.grads is None:
             return None, *ctx.sweep.run(ctx.saved_tensors, ctx.needs_input_grad[1:], factor)[1]
         grads = ctx.grads

@@ -29,7 +29,7 @@ def write_folder(
     _check_fit(model, layout)
     _write_config(run, model, layout, out, dtype)
     shards = _shards(layout)
-    index = {}
+    index: dict[str, str] = {}
     for number, groups in enumerate(shards, 1):
         file = (
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
