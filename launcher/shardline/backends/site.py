@@ -30,7 +30,12 @@ def read_site(path: Path | None, name: str, kind: type[S]) -> S:
 
 
 def _read(path: Path, name: str) -> Document:
-    document = read_document(path)
+    try:
+        document = read_document(path)
+    except UserError as error:
+        found, run_file_advice, _ = str(error).partition("`shardline init`")
+        advice = f". A site file holds a `{name}:` section." if run_file_advice else ""
+        raise UserError(found.rstrip(".; ") + advice if advice else found) from None
     given = Document(document.source, {"version": document.tree.get("version")}, document.places)
     if (version := validate(_Versioned, given).version) > VERSION:
         raise UserError(
@@ -45,5 +50,5 @@ def _read(path: Path, name: str) -> Document:
                 f"A site file's sections are {', '.join(NAMES)}."
             )
     if name not in document.tree:
-        raise UserError(f"{path} has no `{name}:` section. Add one, or leave out --site.")
+        raise UserError(f"{path} has no `{name}:` section. Add one, or leave out --site and SHARDLINE_SITE.")
     return document

@@ -34,7 +34,7 @@ def stop(
     """
     if on == "kubernetes":
         for name in runs:
-            importlib.import_module("shardline.backends.kubernetes").stop(name, namespace)
+            importlib.import_module("shardline.backends.kubernetes").stop(name, namespace, wait)
         return
     if namespace:
         raise UserError("--namespace applies only to --on kubernetes. Add that, or remove it.")

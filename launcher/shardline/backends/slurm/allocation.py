@@ -27,7 +27,7 @@ PATIENCE = 900.0
 
 ENDS = {
     Fate.FINISHED: (Outcome("COMPLETED", ""), Exit.FINISHED),
-    Fate.HOPELESS: (Outcome("FAILED", "exit 78: running it again cannot help"), Exit.HOPELESS),
+    Fate.HOPELESS: (Outcome("FAILED", "exit 78; the job's log, slurm-*.out, says why"), Exit.HOPELESS),
     Fate.STOPPED: (state.STOPPED, Exit.STOPPED),
     Fate.CANCELLED: (Outcome("CANCELLED", "scancel"), Exit.STOPPED),
 }
@@ -155,7 +155,7 @@ class Allocation:
             self.comeback.keep_off(self.me.id, self.comeback.exclusions())
             return Exit.STOPPED
         if code not in (None, Exit.STOPPED):
-            self.say(f"The agents ended with code {code}. See logs/slurm-{self.me.id}.out.")
+            self.say(f"The agents ended with code {code}. See the job's log, slurm-{self.me.id}.out.")
         if code is not None and (given_up := self._give_up_if_stalled()):
             return given_up
         try:
@@ -168,7 +168,7 @@ class Allocation:
         count = stalls(self.ledger.stays(), self._newest_step())
         if count < self.plan.max_stalls:
             return None
-        advice = "See logs/slurm-*.out, and allow more time if the start or the save did not fit."
+        advice = "See the job's log, slurm-*.out, and allow more time if the start or save did not fit."
         reason = f"{count} allocations in a row made no new checkpoint. {advice}"
         return self._end(Outcome("FAILED", reason), Exit.HOPELESS)
 

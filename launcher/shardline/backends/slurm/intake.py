@@ -2,7 +2,10 @@
 
 import os
 import re
+import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shardline.backends.code import with_stored_code
@@ -63,6 +66,19 @@ def store(run: Run, plan: Plan) -> Run:
     if not saved_steps(folder) and not folder.final.exists():
         folder.store_run(run)
     return run
+
+
+@contextmanager
+def leaving_no_empty_run(folders: list[RunFolder]) -> Iterator[None]:
+    """Removes the folders that a refused submission made, which `status` would show as pending for ever."""
+    new = [folder for folder in folders if not os.path.lexists(folder.path)]
+    try:
+        yield
+    except (UserError, commands.SlurmError):
+        for folder in new:
+            if not state.recorded(folder) and not last_attempt(folder):
+                shutil.rmtree(folder.path, ignore_errors=True)
+        raise
 
 
 def adopt(plan: Plan, me: Listed) -> None:

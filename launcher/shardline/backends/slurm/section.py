@@ -40,7 +40,7 @@ def _joined(value: Any) -> Any:
 
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError("expected the name of an environment variable, without its value")
+        raise ValueError("expected the name of an environment variable")
     return str(name)
 
 
@@ -178,6 +178,15 @@ class Slurm(Section):
             if SECRET.search(name.upper()):
                 raise ValueError(f"{name} would be stored; export it in your shell and list it under secrets")
         return env
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_secret_value(cls, given: Any) -> Any:
+        """Checked on the whole section, since the message about a single key would show the value."""
+        secrets = listed(given.get("secrets") or []) if isinstance(given, dict) else []
+        if any(not isinstance(name, str) or "=" in name for name in secrets):
+            raise ValueError("secrets takes only names; export each value in the shell that submits")
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

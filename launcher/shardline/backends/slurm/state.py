@@ -13,7 +13,7 @@ from shardline.backends.slurm.ledger import Ledger, Outcome
 from shardline.backends.submission import record_submit, submits
 from shardline.run.folder import RunFolder
 
-FORGOTTEN = Outcome("ENDED", "Slurm no longer lists it; see logs/slurm-*.out")
+FORGOTTEN = Outcome("ENDED", "Slurm no longer lists it; see the job's log, slurm-*.out")
 STOPPED = Outcome("CANCELLED", "shardline stop")
 
 _answers: dict[int, tuple[float, float, dict[str, Listed] | None]] = {}

@@ -68,7 +68,8 @@ def submit(submission: Submission) -> int:
         if submission.dry_run:
             print(_script(points, site), end="")
         else:
-            _queue(_admit(points, site), site)
+            with intake.leaving_no_empty_run([point.folder for point in points]):
+                _queue(_admit(points, site), site)
     except SlurmError as error:
         print(f"error: {error}", file=sys.stderr)
         if "controller" in str(error) or "no answer" in str(error):

@@ -1,0 +1,1 @@
+from support.slurm import side_by_side  # noqa: F401
