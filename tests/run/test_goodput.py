@@ -56,6 +56,12 @@ def test_a_live_attempt_keeps_the_steps_that_it_has_not_saved_yet(tmp_path):
     assert seconds(past)["steps"] == approx(39.9)
 
 
+def test_a_live_attempt_that_hangs_is_losing_time(tmp_path):
+    past = Past(tmp_path, ago=STARTUP + RESTORE + COMPILE + 39 + 300)
+    past.attempt(0, 40, None, idle=300, step_seconds=1.0)
+    assert (seconds(past)["steps"], seconds(past)["lost"]) == approx((39, 300))
+
+
 def test_a_fenced_attempt_that_lives_on_is_not_counted_twice(tmp_path):
     past = Past(tmp_path)
     began = past.now

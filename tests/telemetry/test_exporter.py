@@ -62,6 +62,14 @@ def test_a_gateway_that_never_answers_holds_up_neither_the_agent_nor_the_textfil
         assert time.monotonic() - began < 60
 
 
+def test_a_run_whose_folder_takes_no_more_writes_does_not_look_stalled(start):
+    made, _ = start(port=(port := free_port()))
+    made.update(made.attempt, {0: {"step": 99, "time": 4e9, "save_failures": 2}})
+    page = wait_for(lambda: fetch(port))
+    for name, value in (("step", 99), ("progress_timestamp_seconds", 4e9), ("checkpoint_failures_total", 2)):
+        assert float(page.split(f'shardline_{name}{{run="tiny"}}')[1].split()[0]) == value
+
+
 def test_each_outlet_that_fails_warns_by_itself(start):
     _, warnings = start(pushgateway=f"127.0.0.1:{free_port()}", textfile="train.bin/inner")
     wait_for(lambda: len(warnings) == 2)

@@ -113,15 +113,13 @@ def test_status_follows_the_run_through_a_kill_to_its_end(seen):
 
 def test_goodput_is_the_time_of_the_steps_that_are_in_the_metrics(seen):
     status = seen.finished
-    took = {line["step"]: line["step_seconds"] for line in seen.out.metrics()}
+    lines = {line["step"]: line for line in seen.out.metrics()}
     borders = [attempt["first_step"] for attempt in status["attempts"]] + [STEPS]
-    # An attempt's first step is start-up.
-    kept = [sum(took[step] for step in range(first + 2, last + 1)) for first, last in pairwise(borders)]
-    found = [attempt["seconds"]["steps"] for attempt in status["attempts"]]
-    # The attempt that finished lost nothing, so its time between steps is kept too.
-    assert (
-        found[:2] == approx(kept[:2]) and found[2] > kept[2] and status["attempts"][2]["seconds"]["lost"] == 0
-    )
+    for attempt, (first, last) in list(zip(status["attempts"], pairwise(borders), strict=True))[:2]:
+        # An attempt's first step is start-up. Between the others lie logging, saves and evaluations.
+        least = sum(lines[step]["step_seconds"] for step in range(first + 2, last + 1))
+        assert least - 0.05 <= attempt["seconds"]["steps"] <= lines[last]["time"] - lines[first + 1]["time"]
+    assert status["attempts"][2]["seconds"]["lost"] == 0
     assert status["attempts"][0]["seconds"]["lost"] > 2 + 10 * 0.1
     assert min(status["seconds"].values()) > 0
 

@@ -55,8 +55,10 @@ class Metrics(Collector):
             yield from self._of_run(*survey(RunFolder.open(self.run.run_dir), ask_scheduler=False))
 
     def _of_run(self, status: Facts, history: History) -> Iterator[Metric]:
+        # On a full disk training goes on, and the folder no longer hears of it.
+        first = self.ranks().get(0, {})
         for name, (key, about) in OF_RUN.items():
-            yield from self._one(name, about, status[key])
+            yield from self._one(name, about, first.get(key, status[key]))
         state, phase = status["state"], status["phase"]
         yield from self._by("state", "state", "1 for the run's state.", {s: s == state for s in STATES})
         yield from self._by("phase", "phase", "1 for what rank 0 is doing.", {p: p == phase for p in PHASES})
@@ -64,19 +66,19 @@ class Metrics(Collector):
 
         spans, saved = history.spans, status["checkpoint"] or {}
         began, now = spans[-1].started if spans else None, time.time()
-        stepped = spans[-1].facts.get("time") if spans else None
+        stepped = max(began or 0, first.get("time", 0))
         # Times rather than ages, which would stand still in a textfile or gateway once the job is dead.
         gauges = {
             "report_timestamp_seconds": (now, "When these figures were taken."),
             "attempt_timestamp_seconds": (began, "When this attempt began."),
-            "progress_timestamp_seconds": (stepped or began, "When it last ended a step, or else began."),
+            "progress_timestamp_seconds": (stepped or None, "When it last ended a step, or else began."),
             "checkpoint_timestamp_seconds": (saved.get("time"), "When the newest checkpoint was committed."),
             "checkpoint_age_seconds": (saved.get("time") and now - saved["time"], "How long ago that is."),
             "checkpoint_step": (saved.get("step"), "The newest checkpoint's step."),
             "checkpoint_duration_seconds": (saved.get("seconds"), "How long it took to write and verify."),
             "checkpoint_size_bytes": (saved.get("bytes"), "Its size."),
             "checkpoint_interval_seconds": (
-                self._interval(spans[-1].facts.get("step_seconds") if spans else None),
+                self._interval(first.get("step_seconds")),
                 "The expected time between checkpoints.",
             ),
         }

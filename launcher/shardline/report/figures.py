@@ -27,7 +27,8 @@ PART_COLOURS = dict(
 OUTCOMES = {
     "finished": ("#009e73", ("finished",)),
     "running": ("#56b4e9", (None,)),
-    "stopped": ("#9aa5b1", ("signal", "stop_request", "max_time", "unknown")),
+    "stopped": ("#9aa5b1", ("signal", "stop_request", "max_time")),
+    "end not recorded": ("#c9b98f", ("unknown",)),
     "rolled back": ("#cc79a7", ("diverged",)),
     "failed": ("#d55e00", ()),
 }
@@ -47,7 +48,7 @@ def _figure(height: int, **layout: Any) -> go.Figure:
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
         "hoverlabel": {"namelength": -1},
         "xaxis": {"automargin": True, "gridcolor": GRID, "zeroline": False},
-        "yaxis": {"automargin": True, "gridcolor": GRID, "zeroline": False, "ticksuffix": " "},
+        "yaxis": {"automargin": True, "gridcolor": GRID, "zeroline": False, "ticklabelstandoff": 4},
     }
     return go.Figure(layout=base).update_layout(layout)
 
@@ -58,7 +59,7 @@ def curve_chart(key: str, subjects: list[Subject]) -> go.Figure | None:
         return None
     figure = _figure(
         300 if key.endswith("loss") else 210,
-        xaxis={"title": {"text": "step", "standoff": 4}},
+        xaxis={"title": {"text": "step", "standoff": 4, "font": {"size": 12}}},
         yaxis={
             "exponentformat": "e" if key == "lr" else "SI",
             "rangemode": "normal" if "loss" in key else "tozero",
@@ -85,10 +86,12 @@ def _curve(curve: Curve, subject: Subject, group: str) -> list[go.Scatter]:
     )
     if not curve.bounds:
         return [line]
-    band = shared | {"mode": "lines", "line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
     red, green, blue = bytes.fromhex(subject.colour[1:])
-    low, high = (bound.astype(np.float32) for bound in curve.bounds)
     shade = f"rgba({red},{green},{blue},0.25)"
+    # Without an outline, a spike of one step would be thinner than a pixel.
+    outline = {"width": 1, "color": shade}
+    band = shared | {"mode": "lines", "line": outline, "showlegend": False, "hoverinfo": "skip"}
+    low, high = (bound.astype(np.float32) for bound in curve.bounds)
     return [go.Scatter(y=low, **band), go.Scatter(y=high, fill="tonexty", fillcolor=shade, **band), line]
 
 

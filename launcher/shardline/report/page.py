@@ -14,7 +14,8 @@ from shardline.report.subject import read_subjects
 from shardline.run import status_text
 from shardline.run.folder import RunFolder
 
-CONTROLS = {"displaylogo": False, "responsive": True, "modeBarButtonsToRemove": ["select2d", "lasso2d"]}
+# The tool bar would cover small charts, and offers to upload them. Dragging zooms without it.
+CONTROLS = {"displayModeBar": False, "responsive": True}
 
 
 def render(folders: list[RunFolder]) -> str:

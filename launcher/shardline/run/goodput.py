@@ -3,7 +3,7 @@
 import math
 
 from shardline.run.attempts import STOPS
-from shardline.run.history import History, Span
+from shardline.run.history import RECENT, History, Span
 
 PARTS = {
     "steps": "kept steps",
@@ -17,9 +17,6 @@ PARTS = {
 
 ORDERLY = (None, "finished", "unknown", *STOPS)
 """Attempts that live, or that ended with all their steps saved."""
-
-BOOKKEEPING = 0.05
-"""The share of a step that logging may add to its measured time."""
 
 Split = dict[str, float]
 
@@ -49,7 +46,8 @@ def _split(span: Span, horizon: float) -> Split:
     if span.first_step is not None:
         # After the ranks' last word the agent completes the mirror, or finds out what went wrong.
         after = span.ended - span.facts.get("reported", span.ended)
-        measured["checkpoint" if span.reason in ORDERLY else "lost"] += max(after, 0.0)
+        orderly = span.reason in ORDERLY and (span.reason or span.facts.get("phase") != "step")
+        measured["checkpoint" if orderly else "lost"] += max(after, 0.0)
     split, left = {}, span.seconds
     for part, seconds in measured.items():
         # The measures can exceed the span where a clock was set, or a fenced attempt lived on.
@@ -65,11 +63,10 @@ def _kept(span: Span, horizon: float) -> float:
     if horizon == math.inf and span.reason not in ORDERLY:
         horizon = span.kept_at_save
     kept = max(min(reached, horizon) - span.kept_at_start, 0.0)
-    if span.reason in ORDERLY and horizon >= reached:
-        under_way = 2 * span.facts.get("step_seconds", 0.0) if span.reason is None else 0.0
-        # More than this is a hang, or a long step that a stop abandoned.
-        if span.reason in ("finished", "unknown") or stepping - kept <= BOOKKEEPING * kept + under_way:
-            return stepping
+    # What lies after the last step is a hang, or a step that a stop abandoned, or else the one under way.
+    under_way = span.reason is None and stepping - kept < 2 * span.facts.get("step_seconds", 0.0) + RECENT
+    if horizon >= reached and (under_way or span.reason == "finished"):
+        return stepping
     return min(kept, stepping)
 
 
