@@ -1,4 +1,4 @@
-"""A user's own model for tests: quick to build, with dropout and a running statistic, and able to misbehave."""
+"""A user's own model for tests: quick to build, with dropout and a buffer, and able to misbehave."""
 
 import os
 import time
@@ -28,7 +28,7 @@ class Block(nn.Module):
 
 
 class Tiny(nn.Module):
-    """Each training pass sleeps for `pause`, unless TINY_HURRY is set. TINY_FAULTS names a folder of orders."""
+    """A pass sleeps for `pause`, unless TINY_HURRY is set. TINY_FAULTS names a folder of orders."""
 
     def __init__(self, width=16, dropout=0.1, pause=0.0, statistic=False):
         super().__init__()

@@ -1,4 +1,4 @@
-"""A learner that is quick to build, with the shapes that trip sharding up: tied, odd-sized, frozen, scalar."""
+"""A quick learner with the shapes that trip sharding up: tied, odd-sized, frozen, scalar."""
 
 import torch
 from torch import nn

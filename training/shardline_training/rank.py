@@ -1,5 +1,6 @@
 """A rank's process: it calls its agent before it loads torch, and tells it how the work ended."""
 
+import gc
 import json
 import re
 import sys
@@ -19,6 +20,8 @@ def main() -> None:
     assignment = Assignment(**json.loads(sys.argv[1]))
     link = Link(assignment)
     try:
+        # Imports make many objects that last to the end, and are not worth searching for garbage.
+        gc.disable()
         from shardline_training.start import start
 
         reason, detail = start(assignment, link).train()

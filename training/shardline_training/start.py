@@ -29,6 +29,7 @@ from shardline_training.model.build import build
 from shardline_training.step import Stepper, seed_everything
 from shardline_training.team import Team
 from shardline_training.telemetry.journal import Journal
+from shardline_training.transport import warn_of_tcp
 
 
 def start(assignment: Assignment, link: Link) -> Trainer:
@@ -39,9 +40,12 @@ def start(assignment: Assignment, link: Link) -> Trainer:
     # DeepSpeed picks its device as it is imported, which the team has just decided.
     from shardline_training.engine.engine import Engine, connect, partitioned
 
+    gc.freeze()
+    gc.enable()
     setup = team.from_first(_setup(run, attempt, team) if team.rank == 0 else None)
     _configure_torch(run, setup)
     connect(setup)
+    warn_of_tcp(team, holder.nodes)
     corpus = open_corpus(run)
     course = Course(run, corpus.train.size)
     seed_everything(run.seed)
@@ -67,8 +71,6 @@ def start(assignment: Assignment, link: Link) -> Trainer:
     packs = corpus.examples and corpus.pack and engine.can_pack()
     collator = Collator(run.data.seq_len, setup, corpus.examples, packs)
     journal = Journal(attempt, course, corpus, progress, learner, team)
-    # What start-up made lives to the end, and need not be looked at by each collection.
-    gc.freeze()
     return Trainer(
         attempt,
         course,

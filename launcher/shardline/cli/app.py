@@ -1,7 +1,6 @@
 """The command line: which commands there are, and how their errors are shown."""
 
 import importlib
-import importlib.util
 import sys
 from typing import Annotated
 
@@ -10,11 +9,22 @@ import typer
 from shardline import __version__
 from shardline.errors import Exit, UserError
 
-COMMANDS = {
-    "Before a run": ("init", "plan", "prepare", "preview", "doctor", "schema"),
-    "Run": ("train", "submit", "status", "logs", "stop"),
-    "Results": ("report", "verify", "export"),
-}
+COMMANDS = (
+    "init",
+    "train",
+    "submit",
+    "status",
+    "logs",
+    "stop",
+    "plan",
+    "prepare",
+    "preview",
+    "doctor",
+    "report",
+    "verify",
+    "export",
+    "schema",
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -41,10 +51,8 @@ def shardline(
     """
 
 
-for names in COMMANDS.values():
-    for name in names:
-        if importlib.util.find_spec(f"shardline.cli.{name}"):
-            app.command()(getattr(importlib.import_module(f"shardline.cli.{name}"), name))
+for name in COMMANDS:
+    app.command()(getattr(importlib.import_module(f"shardline.cli.{name}"), name))
 
 
 def run_app() -> None:

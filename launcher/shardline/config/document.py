@@ -55,9 +55,17 @@ def read_document(path: Path) -> Document:
     return document
 
 
+class _Loader(yaml.SafeLoader):
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        # The scanner's time grows with the square of the open brackets.
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token)
+
+
 def parse(content: bytes | str, document: Document) -> Any:
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
+        root = yaml.compose(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))

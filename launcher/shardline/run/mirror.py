@@ -118,7 +118,7 @@ class Mirror:
         return verify(draft)
 
     def join(self, attempt: Attempt) -> None:
-        """Refuses another run's mirror. A run folder with no checkpoint gets back the small files it lacks."""
+        """Refuses another run's mirror. A run folder with no checkpoint gets its small files back."""
         folder = attempt.folder
         with _reaching(self.url):
             theirs, stored = self._read(self._at(OWNER)), self._read(self._at("run.yaml"))

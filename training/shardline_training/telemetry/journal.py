@@ -30,7 +30,7 @@ class Journal:
         self.first_step, self.has_evaluated, self.disk_full = progress.step + 1, False, False
         self.pace: tuple[float, float] | None = None
         """Smoothed seconds and tokens of a step."""
-        self.landmark = -1
+        self.landmark, self.stepping = -1, 0.0
         self.flops_per_token = learner.flops_per_token(self.run.data.seq_len)
         last_logged = progress.step - bool(progress.unlogged)
         self.metrics = None
@@ -53,7 +53,9 @@ class Journal:
                 self.link.say(note)
         else:
             # An attempt's first step compiles and warms up, and so counts as start-up.
-            progress.step_seconds += seconds
+            stepping = self.link.spent_so_far()["step"]
+            progress.step_seconds += stepping - self.stepping
+            self.stepping = stepping
             old = self.pace or (seconds, result.tokens)
             self.pace = (
                 old[0] + SMOOTHING * (seconds - old[0]),

@@ -1,0 +1,23 @@
+from shardline.config.setup import Setup
+from shardline.run.choices import circumstances, economise, keep_setup, kept_setup
+from support.folders import new_attempt, some_run
+
+
+def test_auto_is_kept_while_the_resources_stay_and_gives_way_step_by_step(tmp_path):
+    attempt, run = new_attempt(tmp_path), some_run()
+    setup = Setup("cuda", 8, 3, "bf16", 1, "none", "none", True)
+    keep_setup(attempt, setup, circumstances(run, 8, "H100"))
+    assert kept_setup(attempt.folder, circumstances(run, 8, "H100")) == setup
+    assert kept_setup(attempt.folder, circumstances(run, 4, "H100")) is None
+    assert kept_setup(attempt.folder, circumstances(run, 8, "A100")) is None
+    tried = [
+        (s.micro_batch, s.activation_checkpointing, s.zero, s.compile)
+        for s in iter(lambda: economise(attempt, run), None)
+    ]
+    assert tried == [
+        (2, "none", 1, True),
+        (1, "none", 1, True),
+        (1, "full", 1, True),
+        (1, "full", 2, True),
+        (1, "full", 3, False),
+    ]

@@ -1,0 +1,56 @@
+"""Run folders and checkpoints made without training."""
+
+import os
+import time
+
+from shardline.config.schema import Run
+from shardline.run.attempts import Holder, pid_space
+from shardline.run.checkpoints import commit
+from shardline.run.course import Progress
+from shardline.run.folder import RunFolder
+from shardline.run.lease import claim
+from shardline.run.manifest import Manifest, describe
+
+
+def some_run(**sections):
+    base = {
+        "model": {"factory": "m.py:M"},
+        "data": {"train": "t.bin", "seq_len": 8},
+        "train": {"steps": 100, "batch": 4},
+    }
+    return Run.model_validate({"name": "run"} | base | sections)
+
+
+def holder(job="job:1", generation=0, space=None, pid=None, lease=0.6):
+    return Holder(
+        job,
+        generation,
+        "somehost",
+        pid or os.getpid(),
+        space or pid_space(),
+        time.time(),
+        lease,
+        1,
+        1,
+        "127.0.0.1",
+        1,
+    )
+
+
+def new_attempt(path):
+    return claim(RunFolder.create(path), holder(), False, 1, print)
+
+
+def save(attempt, step, labels=(), run=None, **progress):
+    draft = attempt.work / "draft"
+    draft.mkdir()
+    files = {}
+    for name in ("rank-0.safetensors", "rank-1.safetensors"):
+        (draft / name).write_bytes(os.urandom(100))
+        with (draft / name).open("rb") as file:
+            files[name] = describe(file)
+    stored = (run or some_run()).model_dump(mode="json")
+    manifest = Manifest(Progress(step, 4 * step, 0, **progress), files, {}, {}, {}, stored, list(labels), 0.0)
+    commit(attempt, draft, manifest)
+    attempt.record("save", step=step)
+    return manifest

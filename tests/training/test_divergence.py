@@ -1,0 +1,36 @@
+import math
+
+import pytest
+
+from shardline.errors import UserError
+from shardline.run.course import Progress
+from shardline_training.divergence import observe, plan_rollback
+from support.folders import some_run
+
+
+def first_rollback(losses, rollback=True, applied=True, scale=None):
+    run, progress = some_run(guard={"rollback": rollback, "patience": 3}), Progress(0, 0, 0)
+    for loss in losses:
+        progress.step, progress.taken = progress.step + 1, progress.taken + 4
+        observe(progress, loss, applied and math.isfinite(loss), scale, run.guard.spike)
+        if planned := plan_rollback(progress, run, 0):
+            return planned.healthy_step, planned.skip
+    return None
+
+
+def test_a_spike_that_passes_is_no_divergence():
+    assert first_rollback([2, 2, 9, math.nan, 2, 9, 9, 2]) is None
+
+
+@pytest.mark.parametrize("bad", [9, math.nan, math.inf])
+def test_a_loss_that_stays_bad_is_one(bad):
+    assert first_rollback([2] * 10 + [bad] * 3) == (7, [28, 52])
+
+
+def test_fp16_may_overflow_while_it_finds_its_scale():
+    assert first_rollback([2] * 10, applied=False, scale=1024.0) is None
+
+
+def test_without_rollback_a_run_that_skips_every_step_ends():
+    with pytest.raises(UserError, match="not been finite for 100 steps"):
+        first_rollback([math.nan] * 100, rollback=False)
