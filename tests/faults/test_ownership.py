@@ -22,6 +22,9 @@ def test_a_second_job_is_refused_and_an_old_attempt_that_wakes_writes_nothing(tm
         text = train(run, code=78)
         assert "is in use by job local:" in text and f"process {old.process.pid}" in text
 
+        with Job(run, "resources.nodes=2", env=node(1)) as follower:
+            assert "is in use by job local:" in follower.ends_with(78)
+
         # To all others, a suspended job looks like one on a host that has dropped off the network.
         (rank,) = old.ranks()
         old.process.send_signal(signal.SIGSTOP)

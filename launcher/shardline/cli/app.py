@@ -35,7 +35,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 def shardline(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
@@ -52,7 +52,9 @@ def shardline(
 
 
 for name in COMMANDS:
-    app.command()(getattr(importlib.import_module(f"shardline.cli.{name}"), name))
+    command = getattr(importlib.import_module(f"shardline.cli.{name}"), name)
+    # The list of commands would cut the first sentence off.
+    app.command(short_help=command.__doc__.partition("\n\n")[0])(command)
 
 
 def run_app() -> None:
@@ -61,3 +63,6 @@ def run_app() -> None:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(Exit.HOPELESS)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(Exit.CRASHED)

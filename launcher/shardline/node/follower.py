@@ -35,10 +35,17 @@ def follow(node: Node) -> Ending:
 
 def _next_attempt(node: Node, done: int) -> tuple[Attempt, Holder] | Ending:
     job, deadline = node.job, time.monotonic() + node.run.guard.join_timeout
+    rival: Silence | None = None
     while time.monotonic() < deadline:
         attempt = last_attempt(node.folder)
         holder = attempt and attempt.holder()
         if attempt and holder and attempt.number > done:
+            if holder.job != job.id:
+                # Node 0 is being refused, and has no attempt in which to say so.
+                rival = rival if rival and rival.attempt == attempt else Silence(attempt, 0)
+                if rival.seconds() < holder.lease and rival.since - rival.began > holder.lease:
+                    detail = f"{node.folder.path} is in use by {holder}."
+                    return Ending("superseded", detail, exit_code=Exit.HOPELESS)
             if (holder.job == job.id and holder.generation > job.generation) or (
                 done and holder.job != job.id
             ):

@@ -162,7 +162,7 @@ class Lead:
         if ending.reason == "signal" and node.job.rejoins and not cause:
             node.console.say(f"{ending.host} was stopped. Waiting for its replacement.")
             return replace(ending, exit_code=None), 0
-        if ending.exit_code is None and failures + (ending.reason in FAILURES):
+        if ending.exit_code is None and ending.reason in FAILURES:
             where = f" on {ending.host}" if self.holder.nodes > 1 and ending.host else ""
             node.console.warn(
                 f"The attempt failed{where}: {ending.detail}\nRestarting from the last checkpoint."
@@ -175,7 +175,7 @@ class Lead:
             self.compiled.join()
             node.cache.store(self.attempt)
         trained = "saves" in self.heartbeat.facts or ending.reason == "finished"
-        if self.mirroring and trained and not self.attempt.fenced():
+        if self.mirroring and trained and ending.exit_code is not None and not self.attempt.fenced():
             if self.mirroring.finish(node.stopping.overdue):
                 self.attempt.record("mirror_complete")
             else:
@@ -183,7 +183,7 @@ class Lead:
                     "The mirror lacks the newest work, which is safe in the run folder. "
                     "Running the command again copies it."
                 )
-        if ending.reason == "refused":
+        if ending.reason in ("refused", "unsaved"):
             # A node that came too late to hear this would wait for an attempt that never comes.
             deadline = time.monotonic() + node.run.guard.join_timeout
             while self.peers.missing() and time.monotonic() < deadline and not node.stopping.poll():

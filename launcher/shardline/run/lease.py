@@ -21,7 +21,7 @@ class Silence:
     def __init__(self, attempt: Attempt, node: int) -> None:
         self.attempt, self.node = attempt, node
         self.beat = attempt.beat(node)
-        self.since = time.monotonic()
+        self.began = self.since = time.monotonic()
         self.heard = False
 
     def seconds(self) -> float:

@@ -70,9 +70,11 @@ class Saver:
 
     def wishes_to_save(self, progress: Progress) -> bool:
         """Only rank 0 looks at its clock; the others follow by the team's agreement."""
-        if self.due or self.team.rank or not self.running.done():
+        if not self.running.done():
             return self.due
         self.running.result()
+        if self.due or self.team.rank:
+            return self.due
         waited, failures = time.monotonic() - self.last_try, self.store.failures
         if failures:
             return waited > min(2.0**failures, LONGEST_PAUSE)
