@@ -1,0 +1,345 @@
+"""Whole-matrix optimizers under the real engine, against one plain process and through real checkpoints.
+
+Three ranks train first, then two, then one. Each group also takes over the checkpoints of the one before.
+Two ranks run every case. Three ranks and one run those with offload or half precision only in the full matrix.
+"""
+
+import functools
+import gc
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardline.config.optimizer import Optimizer
+from shardline.config.optimizer_state import has_owner, state_bytes
+from shardline.config.setup import Setup
+from shardline.run.course import Progress
+from shardline.run.manifest import NAME, Manifest
+from shardline_training.checkpoint.reader import Reader
+from shardline_training.checkpoint.restore import load
+from shardline_training.checkpoint.writer import DTYPE_NAMES, Snapshot, owned
+from shardline_training.data.batch import IGNORE
+from shardline_training.engine.settings import deepspeed_config
+from shardline_training.optim import whole
+from support.optimizers import Reference
+from support.ranks import on_ranks
+from support.toy import LENGTH, VOCAB, WIDTH, Toy, step_batch, train_step
+
+pytestmark = pytest.mark.slow
+
+STEPS, SAVED, ROUND = 6, 3, 300
+SHARED = {"lr": 0.02, "clip": 0.3, "weight_decay": 0.3}
+SHAMPOO = SHARED | {"name": "shampoo", "block_size": 12, "roots_from": 2, "roots_every": 5, "eps": 1e-6}
+SETTINGS = {
+    "adafactor": Optimizer(name="adafactor", **SHARED),
+    "muon": Optimizer(name="muon", **SHARED),
+    "shampoo": Optimizer(**SHAMPOO | {"weight_decay": 0.01}),
+    "adafactor options": Optimizer(name="adafactor", momentum=0.8, decay_on="matrices", lr=0.02, clip=0),
+    "muon options": Optimizer(
+        name="muon", **SHARED, momentum=0.8, nesterov=False, lr_scaling="original", adamw_lr=0.003
+    ),
+    "shampoo options": Optimizer(**SHAMPOO, coupled_decay=False, decay_on="matrices", graft_eps=1e-4),
+}
+HIDDEN = {"up.weight", "down.weight", "experts"}
+NAMES = ("adafactor", "muon", "shampoo")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PLAIN = [(name, zero, "none", "fp32") for name in NAMES for zero in range(4)]
+CASES = [
+    *PLAIN,
+    ("adafactor options", 1, "optimizer", "bf16"),
+    ("adafactor options", 3, "all", "fp16"),
+    ("muon options", 0, "none", "bf16"),
+    ("muon options", 2, "optimizer", "fp16"),
+    ("muon options", 3, "all", "bf16"),
+    ("shampoo options", 0, "none", "fp16"),
+    ("shampoo", 2, "optimizer", "bf16"),
+    ("shampoo options", 3, "all", "fp32"),
+]
+
+
+class Shapes(Toy):
+    """Adds a stack of experts, a table with a side of 1 and a scalar."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(3, WIDTH, 5))
+        self.places = nn.Parameter(torch.randn(1, LENGTH, WIDTH))
+        self.heat = nn.Parameter(torch.tensor(1.5))
+
+    def forward(self, batch, score=False):
+        x = self.embed(batch.inputs) + self.places
+        x = x + torch.einsum(
+            "bted,ewd->btw", torch.einsum("btw,ewd->bted", x, self.experts).tanh(), self.experts
+        )
+        x = x + self.down(torch.tanh(self.up(x))) + self.frozen(x)
+        logits = self.head(self.norm(x) * self.gain * self.heat).float().view(-1, VOCAB)
+        return nn.functional.cross_entropy(logits, batch.targets.flatten(), reduction="sum"), None
+
+
+def initial_model():
+    torch.manual_seed(0)
+    model = Shapes()
+    for parameter in model.parameters():
+        parameter.data *= 0.5
+    return model
+
+
+def trained(model):
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def rate(step):
+    return 0.02 * (1 - step / 10)
+
+
+def copied(pieces):
+    return [(piece.name, piece.shape, piece.offset, piece.data.cpu().clone()) for piece in pieces]
+
+
+@dataclass
+class Trial:
+    """An engine on one rank. It records what its rule is given, so that a reference can be given the same."""
+
+    case: tuple
+    device: str
+    losses: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    collectives: list = field(default_factory=list)
+
+    def __post_init__(self):
+        from shardline_training.engine.engine import Engine, partitioned
+
+        name, zero, offload, precision = self.case
+        world = dist.get_world_size()
+        setup = Setup(self.device, world, 7 // world + 1, precision, zero, offload, "none", False)
+        with partitioned(setup):
+            model = Shapes()
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(DTYPES[precision])
+        self.engine = Engine(model, SETTINGS[name], setup)
+        self.engine.fill((name, tensor.detach()) for name, tensor in initial_model().tensors().items())
+        if self.engine.loss_scale:
+            self.engine.loss_scale.scale = 64.0
+        self.step, self.engine.rule.step = self.engine.rule.step, self._recorded
+
+    def _recorded(self, partitions, lr, count, divisor):
+        for partition in partitions:
+            self.gradients[-1] += copied(partition.pieces(partition.master.grad / divisor, ""))
+        with (
+            patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanges,
+            patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts,
+        ):
+            self.step(partitions, lr, count, divisor)
+        self.collectives[-1] += [
+            call.args[0].numel() for call in exchanges.mock_calls + broadcasts.mock_calls
+        ]
+
+    def train(self, steps):
+        for step in steps:
+            self.gradients.append([])
+            self.collectives.append([])
+            loss, update = train_step(self.engine, step, rate(step), dist.get_rank())
+            assert update.applied
+            self.losses.append(loss)
+        return self
+
+    def save(self, folder):
+        rank, world = dist.get_rank(), dist.get_world_size()
+        pieces, snapshot = owned(self.engine.pieces(), rank, world), Snapshot(rank, pinned=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        snapshot.take(pieces)
+        tensors = {p.name: {"shape": list(p.shape), "dtype": DTYPE_NAMES[p.data.dtype]} for p in pieces}
+        written = [None] * world
+        dist.all_gather_object(written, (snapshot.write(folder), tensors))
+        if rank == 0:
+            files, tensors = (dict(item for each in written for item in each[i].items()) for i in (0, 1))
+            manifest = Manifest(Progress(SAVED, 0, 0), files, tensors, self.engine.state(), {}, {}, [], 0.0)
+            (folder / NAME).write_bytes(manifest.encode())
+        dist.barrier()
+        return self
+
+    def load(self, folder):
+        load(Reader(folder), self.engine, None)
+        return self
+
+    def result(self):
+        pieces = copied(self.engine.pieces())
+        return {
+            "losses": self.losses,
+            "gradients": self.gradients,
+            "sent": self.collectives,
+            "pieces": pieces,
+        }
+
+
+def source_of(case, world):
+    """Another stage of the group before, which is different for each world size."""
+    return (case[0], (case[1] + world) % 4, "none", "fp32")
+
+
+def with_small_partitions(setup):
+    config = deepspeed_config(setup)
+    config["zero_optimization"]["sub_group_size"] = 400
+    return config
+
+
+def train_all(folder, device, everything):
+    from shardline_training.engine import engine
+
+    # Several rounds in each update, and at ZeRO-3 several partitions in each decay group.
+    whole.ROUND, engine.deepspeed_config = ROUND, with_small_partitions
+    world, results, rest = dist.get_world_size(), {}, range(SAVED, STEPS)
+    for case in CASES if everything else PLAIN:
+        gc.freeze()  # ZeRO-3 collects all garbage each time that it starts.
+        checkpoint = folder / f"{world}-{CASES.index(case)}"
+        results["whole", case] = Trial(case, device).train(range(SAVED)).save(checkpoint).train(rest).result()
+        if everything:
+            results["resumed", case] = Trial(case, device).load(checkpoint).train(rest).result()
+        if case[0] in NAMES and (folder / f"{world + 1}-0").exists():
+            moved = Trial(case, device).load(folder / f"{world + 1}-{CASES.index(source_of(case, world))}")
+            results["moved", case] = moved.train(rest).result()
+    return results
+
+
+@pytest.fixture(scope="module")
+def groups(tmp_path_factory):
+    chain = tmp_path_factory.mktemp("checkpoints")
+
+    @functools.cache
+    def group(world, device=None):
+        """With a device, a group runs every case, apart from the others."""
+        if device:
+            return on_ranks(world, train_all, tmp_path_factory.mktemp(device), device, True, device=device)
+        if world < 3:
+            group(world + 1)
+        return on_ranks(world, train_all, chain, "cpu", world == 2)
+
+    return group
+
+
+EVERYTHING = [
+    (2,),
+    pytest.param((3, "cpu"), marks=pytest.mark.full),
+    pytest.param((1, "cpu"), marks=pytest.mark.full),
+    pytest.param((1, "cuda"), marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=[(3,), (1,), *EVERYTHING], ids=str)
+def ranks(request, groups):
+    return groups(*request.param)
+
+
+def cases_of(ranks, kind):
+    cases = [case for key, case in ranks[0] if key == kind]
+    assert cases
+    return cases
+
+
+def assembled(pieces_by_rank):
+    tensors = {}
+    for name, shape, offset, data in itertools.chain(*pieces_by_rank):
+        tensor = tensors.setdefault(name, torch.full(shape, math.nan))
+        tensor.view(-1)[offset : offset + len(data)] = data
+    return tensors
+
+
+def gradients_of(ranks, key):
+    return [assembled(step) for step in zip(*(results[key]["gradients"] for results in ranks), strict=True)]
+
+
+def assert_follows_reference(ranks, key, gradients):
+    weights = trained(initial_model())
+    reference = Reference(SETTINGS[key[1][0]], weights, HIDDEN)
+    for step, gradient in enumerate(gradients):
+        reference.step(gradient, rate(step))
+    ours = assembled(results[key]["pieces"] for results in ranks)
+    tolerance = 2e-5 if key[1][0].startswith("shampoo") else 1e-6
+    if torch.cuda.is_available() and key[1][0].startswith("muon"):
+        tolerance = 1e-3  # A GPU rounds the bf16 products otherwise than the reference's CPU.
+    for name, weight in weights.items():
+        torch.testing.assert_close(
+            ours[f"model/{name}"],
+            weight.detach(),
+            atol=tolerance,
+            rtol=0,
+            msg=lambda m, n=name: f"{key} {n}: {m}",
+        )
+
+
+def test_from_the_same_gradients_the_weights_equal_the_reference(ranks):
+    for case in cases_of(ranks, "whole"):
+        assert_follows_reference(ranks, ("whole", case), gradients_of(ranks, ("whole", case)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_losses_follow_a_plain_loop(ranks, name):
+    model, losses, norms = initial_model(), [], []
+    reference = Reference(SETTINGS[name], trained(model), HIDDEN)
+    for step in range(STEPS):
+        batch = step_batch(step)
+        model.zero_grad()
+        loss = model(batch)[0] / (batch.targets != IGNORE).sum()
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.3))
+        reference.step({key: p.grad for key, p in trained(model).items()}, rate(step))
+    assert max(norms) > 0.3
+    # Muon orthogonalizes in bf16, where the last bit of a gradient can tip a rounding.
+    tolerance = 2e-3 if name == "muon" else 1e-4
+    for results, zero in itertools.product(ranks, range(4)):
+        assert results["whole", (name, zero, "none", "fp32")]["losses"] == pytest.approx(
+            losses, abs=tolerance
+        )
+
+
+@pytest.mark.parametrize("ranks", EVERYTHING, ids=str, indirect=True)
+def test_a_resume_on_the_same_layout_is_bit_identical(ranks):
+    for results, case in itertools.product(ranks, CASES):
+        straight, resumed = results["whole", case], results["resumed", case]
+        assert resumed["losses"] == straight["losses"][SAVED:], case
+        for ours, theirs in zip(resumed["pieces"], straight["pieces"], strict=True):
+            assert ours[:3] == theirs[:3] and torch.equal(ours[3], theirs[3]), (case, ours[0])
+
+
+@pytest.mark.parametrize("world", [2, 1])
+def test_a_resume_on_another_world_size_and_stage_goes_on_as_the_reference(groups, world):
+    for case in cases_of(groups(world), "moved"):
+        before = gradients_of(groups(world + 1), ("whole", source_of(case, world)))[:SAVED]
+        after = gradients_of(groups(world), ("moved", case))
+        assert_follows_reference(groups(world), ("moved", case), before + after)
+
+
+def test_state_is_held_once_and_is_as_large_as_plans_say(ranks):
+    for case, (name, weight) in itertools.product(cases_of(ranks, "whole"), trained(initial_model()).items()):
+        settings, shape, hidden = SETTINGS[case[0]], tuple(weight.shape), name in HIDDEN
+        copies = len(ranks) if case[1] == 0 and not has_owner(settings, shape, hidden) else 1
+        held = sum(
+            data.nbytes
+            for results in ranks
+            for piece, _, _, data in results["whole", case]["pieces"]
+            if piece.startswith("optim/") and piece.endswith(f"/{name}")
+        )
+        assert held == copies * state_bytes(settings, shape, hidden), (case, name)
+
+
+def test_every_rank_holds_a_fair_share_of_the_state(groups):
+    for case in (case for case in PLAIN if case[0] == "shampoo"):
+        held = Counter()
+        for rank, results in enumerate(groups(3)):
+            pieces = results["whole", case]["pieces"]
+            held[rank] = sum(data.nbytes for name, _, _, data in pieces if name.startswith("optim/"))
+        assert max(held.values()) < 0.45 * held.total(), case
+
+
+def test_updates_travel_in_buffers_of_bounded_size(groups):
+    largest = max(weight.numel() for weight in trained(initial_model()).values())
+    sent = [size for results in groups(3) for case in PLAIN for size in results["whole", case]["sent"][0]]
+    assert 0 < max(sent) <= 2 * max(largest, ROUND)
