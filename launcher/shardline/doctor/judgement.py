@@ -113,7 +113,8 @@ def _transport(ranks: list[Measured], nodes: int, gpu: bool) -> Iterator[Finding
     elif nodes == 1:
         yield Finding("ok", "transport", f"NCCL within the node, over {ranks[0].transport}")
     elif on_tcp := [rank for rank in ranks if rank.transport == TCP]:
-        text = f"NCCL falls back to TCP on {listing([rank.host for rank in on_tcp])}, which is many times slower than RDMA."
+        hosts = listing([rank.host for rank in on_tcp])
+        text = f"NCCL falls back to TCP on {hosts}, which is many times slower than RDMA."
         yield Finding("warning", "transport", text, on_tcp[0].tcp_fix)
     else:
         yield Finding("ok", "transport", f"NCCL over {listing([str(rank.transport) for rank in ranks])}")

@@ -48,7 +48,7 @@ def tcp_fix(environment: Mapping[str, str] = os.environ, root: Path = Path("/"))
             "The node shows no RDMA card. Use nodes with InfiniBand, RoCE or EFA, or fewer and larger nodes."
         )
     if not any((root / "dev/infiniband").glob("uverbs*")):
-        return "The node has RDMA cards, but no /dev/infiniband. Pass that to the container, or request the pod's."
+        return "The node has RDMA cards, but no /dev/infiniband. Pass those devices to the container."
     ports = [port for card in cards for port in card.glob("ports/*/state")]
     if not any("ACTIVE" in port.read_text() for port in ports):
         return "No RDMA port is active. Have the cables and the subnet manager checked (`ibstat`)."

@@ -24,7 +24,7 @@ STAGES = {
     ),
     "collectives": (
         "finish an all-reduce",
-        "Set NCCL_SOCKET_IFNAME to the interface between the nodes, and look at the run with NCCL_DEBUG=INFO. "
+        "Set NCCL_SOCKET_IFNAME to the interface between the nodes, and see what NCCL_DEBUG=INFO says. "
         "Within a node, try NCCL_P2P_DISABLE=1.",
     ),
 }

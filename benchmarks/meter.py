@@ -1,0 +1,55 @@
+"""Counts the live tensors' bytes and the collectives of whatever runs inside it, on any device."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+SMALL = 1024
+"""Bytes below which a tensor is not followed."""
+KINDS = {"allreduce": "all_reduce", "allgather": "all_gather", "reduce_scatter": "reduce_scatter"}
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: dict[StorageWeakRef, int] = {}
+        self.held = 0
+        self.reset()
+
+    def reset(self) -> int:
+        """Starts counting anew, and returns the bytes that are live now."""
+        self.peak = self.live()
+        self.calls: Counter[str] = Counter()
+        self.sent: Counter[str] = Counter()
+        """The bytes of each kind's whole tensors."""
+        return self.peak
+
+    def live(self) -> int:
+        self.storages = {storage: size for storage, size in self.storages.items() if not storage.expired()}
+        self.held = sum(self.storages.values())
+        return self.held
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if operation.namespace == "c10d":
+            name = operation._opname.strip("_")
+            kind = next((kind for start, kind in KINDS.items() if name.startswith(start)), name)
+            self.calls[kind] += 1
+            self.sent[kind] += max(sum(tensor.nbytes for tensor in _tensors(part)) for part in args[:2])
+            return result
+        for tensor in _tensors(result):
+            storage = tensor.untyped_storage()
+            if storage.nbytes() >= SMALL and (key := StorageWeakRef(storage)) not in self.storages:
+                self.storages[key] = storage.nbytes()
+                self.held += storage.nbytes()
+                if self.held > self.peak:
+                    self.peak = max(self.peak, self.live())
+        return result
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]

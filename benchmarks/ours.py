@@ -1,0 +1,102 @@
+"""Runs `shardline train`, and reads its speed from the run folder as a user would."""
+
+import json
+import math
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from workloads import Workload
+
+from shardline.run.attempts import last_attempt
+from shardline.run.folder import RunFolder
+
+SHARDLINE = [sys.executable, "-m", "shardline"]
+POLL = 0.02
+
+
+class Failed(Exception):
+    """A contender could not run. The message is the last thing that it said."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    tokens_per_cpu_second: float
+    """It tells more than the clock on a machine that is doing other work."""
+    peak_bytes: int | None
+    settings: str
+
+
+@dataclass(frozen=True)
+class Trained:
+    began: float
+    lines: list[dict[str, Any]]
+    """Of metrics.jsonl. Those that were seen as they came also have `cpu_seconds`."""
+    events: list[dict[str, Any]]
+    peak_bytes: int | None
+
+
+def train(run_file: Path, *overrides: str, until: int | None = None) -> Trained:
+    """With `until` it is killed after that step, since nobody needs its checkpoint."""
+    folder, log, spent = run_file.with_name("out"), run_file.with_name("train.log"), {}
+    environment = os.environ | {"TMPDIR": str(run_file.parent)}
+    began = time.time()
+    with log.open("w") as output:
+        command = [*SHARDLINE, "train", str(run_file), *overrides]
+        job = psutil.Popen(command, stdout=output, stderr=output, env=environment)
+    try:
+        size = 0
+        while job.poll() is None and (until is None or max(spent, default=0) < until):
+            time.sleep(POLL)
+            if (metrics := folder / "metrics.jsonl").exists() and metrics.stat().st_size != size:
+                size, lines = metrics.stat().st_size, _lines(metrics)
+                spent |= {lines[-1]["step"]: _cpu_seconds(job)} if lines else {}
+        if job.returncode:
+            raise Failed(last_words(log))
+    finally:
+        if job.poll() is None:
+            job.kill()
+        job.wait()
+    lines = [line | {"cpu_seconds": spent.get(line["step"])} for line in _lines(folder / "metrics.jsonl")]
+    attempt = last_attempt(RunFolder.open(folder))
+    beat = attempt and attempt.beat()
+    return Trained(
+        began, lines, _lines(folder / "events.jsonl"), beat and beat.facts.get("peak_memory_bytes")
+    )
+
+
+def speed_of(trained: Trained, workload: Workload) -> Speed:
+    lines = trained.lines[workload.warmup - 1 :]
+
+    def rate(clock: str) -> float:
+        first, *later = [index for index, line in enumerate(lines) if line[clock] is not None] or [0]
+        if not later:
+            return math.nan
+        last = later[-1]
+        tokens = sum(line["tokens_per_second"] * line["step_seconds"] for line in lines[first + 1 : last + 1])
+        return tokens / (lines[last][clock] - lines[first][clock])
+
+    setup = [event for event in trained.events if event["event"] == "setup"][-1]
+    settings = f"micro-batch {setup['micro_batch']}, ZeRO-{setup['zero']}{', compiled' * setup['compile']}"
+    return Speed(rate("time"), rate("cpu_seconds"), trained.peak_bytes, settings)
+
+
+def last_words(log: Path) -> str:
+    lines = log.read_text(errors="replace").strip().splitlines() or ["no output"]
+    return ([line for line in lines if "error" in line.lower()] or lines)[-1].strip()[:300]
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+
+
+def _cpu_seconds(job: psutil.Process) -> float | None:
+    try:
+        return sum(sum(process.cpu_times()[:4]) for process in (job, *job.children(recursive=True)))
+    except psutil.Error:
+        return None

@@ -1,0 +1,66 @@
+"""What all peers share: their orders, their samples and their stopwatch."""
+
+import json
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+IGNORE = -100
+GPU = torch.cuda.is_available()
+OPTIMIZER = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+
+
+class Trial:
+    def __init__(self) -> None:
+        self.orders: dict[str, Any] = json.loads(sys.argv[1])
+        stored = np.load(self.orders["samples"])
+        self.tokens, self.trained = torch.from_numpy(stored["tokens"]), torch.from_numpy(stored["trained"])
+        self.lengths = (self.tokens >= 0).sum(1) - 1
+        self.passes = self["batch"] // self["micro_batch"]
+        self.began = (0.0, 0.0)
+        torch.set_float32_matmul_precision("high" if GPU else "highest")
+
+    def __getitem__(self, key: str) -> Any:
+        return self.orders.get(key)
+
+    def micro_batches(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Inputs and targets. A step's samples are sorted by length first, which spares most padding."""
+        batches = []
+        for step in torch.arange(len(self.tokens)).split(self["batch"]):
+            for rows in step[self.lengths[step].argsort(stable=True)].split(self["micro_batch"]):
+                length = min(-(-int(self.lengths[rows].max()) // 8) * 8, self["seq_len"])
+                tokens, trained = self.tokens[rows, : length + 1], self.trained[rows, 1 : length + 1]
+                batches.append((tokens[:, :-1].clamp(min=0), tokens[:, 1:].masked_fill(~trained, IGNORE)))
+        return batches
+
+    def after_step(self, step: int) -> None:
+        """It waits for the device only at the two ends of the timed steps."""
+        if step not in (self["warmup"], self["steps"]):
+            return
+        if GPU:
+            torch.cuda.synchronize()
+        now = time.perf_counter(), time.process_time()
+        if step == self["warmup"]:
+            self.began = now
+            return
+        tokens = int(self.lengths[self["warmup"] * self["batch"] :].sum())
+        result = {
+            "tokens_per_second": tokens / (now[0] - self.began[0]),
+            "tokens_per_cpu_second": tokens / (now[1] - self.began[1]),
+            "peak_bytes": torch.cuda.max_memory_allocated() if GPU else None,
+        }
+        Path(self["result"]).write_text(json.dumps(result))
+
+
+def pose_as_one_rank() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )

@@ -1,0 +1,94 @@
+"""Runs Shardline, through its real command, beside its peers, and prints each target as met or missed.
+
+    python benchmarks/run.py                  every part that this machine can run
+    python benchmarks/run.py cpu commands     only these
+    python benchmarks/run.py --small          every part in miniature, to try the scripts on a CPU
+
+The GPU targets are set for one H100. Install the peers first, with benchmarks/peers/install.sh.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import parts
+from ours import Failed
+from targets import Target
+
+Part = Callable[[parts.Bench], Iterator[Target]]
+GPU_PARTS: dict[str, Part] = {
+    "a": partial(parts.pretraining, name="a"),
+    "b": partial(parts.pretraining, name="b"),
+    "c": parts.lora,
+    "fp8": parts.fp8,
+    "checkpoint": parts.checkpoint,
+    "restart": parts.restart,
+}
+PARTS = GPU_PARTS | {"cpu": parts.cpu, "commands": parts.commands}
+ASK_TORCH = """
+import torch
+print(torch.__version__, torch.cuda.get_device_name() if torch.cuda.is_available() else "")
+"""
+
+
+def measure(name: str, gpu: str, small: bool, scratch: Path | None) -> list[Target]:
+    on_gpu = name in GPU_PARTS
+    if on_gpu and not gpu and not small:
+        return [Target(f"part {name}", doubt="needs a GPU")]
+    print(f"{name}:", flush=True)
+    # The Trainer would spread over every GPU that it sees.
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    masks = {"CUDA_VISIBLE_DEVICES": first if on_gpu else ""}
+    with tempfile.TemporaryDirectory(dir=scratch) as folder, patch.dict(os.environ, masks):
+        try:
+            targets = list(PARTS[name](parts.Bench(Path(folder).resolve(), small)))
+        except Failed as failure:
+            return [Target(f"part {name}", doubt=str(failure))]
+    doubt = (
+        "a rehearsal"
+        if small and name != "commands"
+        else "not an H100"
+        if on_gpu and "H100" not in gpu
+        else ""
+    )
+    return [replace(target, doubt="; ".join(filter(None, (doubt, target.doubt)))) for target in targets]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--small", action="store_true", help="tiny models; no target is judged")
+    parser.add_argument("--scratch", type=Path, help="where to train; checkpoints of (a) need 50 GB")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the targets there")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
+
+    version, _, gpu = (
+        subprocess.check_output([sys.executable, "-c", ASK_TORCH], text=True).strip().partition(" ")
+    )
+    print(
+        f"torch {version}, {gpu or 'no GPU'}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}",
+        flush=True,
+    )
+    targets = [
+        t for name in arguments.parts or PARTS for t in measure(name, gpu, arguments.small, arguments.scratch)
+    ]
+    print("", *targets, sep="\n")
+    if arguments.json:
+        rows = [asdict(target) | {"verdict": target.verdict} for target in targets]
+        arguments.json.write_text(
+            json.dumps({"version": 1, "gpu": gpu, "torch": version, "targets": rows}, indent=1)
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""A figure beside its target."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    sign: Literal[">=", "<=", "<"] = ">="
+    goal: float | None = None
+    """None stands for all the targets of a part that could not run."""
+    found: float | None = None
+    doubt: str = ""
+    """Why the figure, if there is one, does not settle it."""
+
+    @property
+    def verdict(self) -> str:
+        if self.found is None or self.goal is None or self.doubt:
+            return "unmeasured"
+        met = {">=": self.found >= self.goal, "<=": self.found <= self.goal, "<": self.found < self.goal}
+        return "met" if met[self.sign] else "missed"
+
+    def __str__(self) -> str:
+        figure = "-" if self.found is None else f"{self.found:.3g}"
+        doubt = f"  ({self.doubt})" if self.doubt else ""
+        goal = "" if self.goal is None else f"  target {self.sign} {self.goal:g}"
+        return f"{self.verdict:<11}{self.name:<52}{figure:>7}{goal}{doubt}"

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from shardline.plan.gpus import find_gpu
+from support.planning import BENCHMARKS
+
+
+def run(script, *arguments):
+    command = [sys.executable, str(BENCHMARKS / script), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_target_is_judged_only_by_a_figure_that_counts():
+    from targets import Target
+
+    verdicts = [Target("t", ">=", 1.1, *rest).verdict for rest in ([1.1], [1.09], [None], [2, "a rehearsal"])]
+    assert verdicts == ["met", "missed", "unmeasured", "unmeasured"]
+    assert Target("t", "<", 0.5, 0.5).verdict == "missed"
+
+
+def test_speed_counts_only_the_steps_after_the_warm_up():
+    from ours import Trained, speed_of
+    from workloads import WORKLOADS
+
+    clocks = [(50, None), (60, 9), (70, 10), (72, 11), (74, None), (76, 13)]
+    lines = [{"time": t, "cpu_seconds": c, "tokens_per_second": 100, "step_seconds": 1} for t, c in clocks]
+    setup = {"event": "setup", "micro_batch": 8, "zero": 0, "compile": False}
+    speed = speed_of(Trained(0, lines, [setup], None), WORKLOADS["cpu"])
+    assert (speed.tokens_per_second, speed.tokens_per_cpu_second) == (50, 100)
+
+
+def test_the_scaling_table_in_the_docs_is_the_models():
+    from scaling import table
+
+    assert table(find_gpu("h100")) in (BENCHMARKS.parent / "docs" / "performance.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("part", ["cpu", "commands", "a", "c", "checkpoint", "restart"])
+def test_each_part_can_be_rehearsed(tmp_path, part):
+    text = run("run.py", "--small", part, "--json", tmp_path / "targets.json")
+    targets = json.loads((tmp_path / "targets.json").read_text())["targets"]
+    assert targets and all(target["goal"] is not None for target in targets), text
+    # Liger's kernels need a GPU.
+    assert part == "c" or targets[0]["found"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_the_collectives_are_counted_for_each_stage():
+    assert all(f"ZeRO-{zero}  all_" in text for text in [run("collectives.py")] for zero in range(4))

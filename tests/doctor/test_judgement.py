@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import pytest
+
+from shardline.doctor.examination import Examined, differences
+from shardline.doctor.findings import Finding, as_text, healthy
+from shardline.doctor.judgement import Measured, judge
+from shardline.doctor.transport import TCP
+
+
+def cluster(**faults):
+    """Four nodes of two H100s, of which rank 5 has the faults."""
+    sound = Measured(
+        0, "", "NVIDIA H100 80GB HBM3", 700e12, True, 80 << 30, 79 << 30, 300e9, True, 350e9, 45e9, "IB"
+    )
+    ranks = [replace(sound, rank=n, host=f"gpu{n // 2}", flops=(700 - 3 * n) * 1e12) for n in range(8)]
+    ranks[5] = replace(ranks[5], **faults)
+    return judge(ranks, 4)
+
+
+def test_a_sound_cluster_has_its_figures_and_transport_named():
+    text = as_text(cluster())
+    assert "70% of the h100's peak" in text and "NCCL over IB" in text and text.endswith("All is well.")
+
+
+@pytest.mark.parametrize(
+    ("faults", "level", "words"),
+    [
+        ({"flops": 480e12}, "warning", "rank 5 on gpu2 is slow: 480.0 TFLOPS"),
+        ({"within": 20e9}, "warning", "rank 5 on gpu2 is slow in its node"),
+        ({"between": 12e9}, "warning", "rank 5 on gpu2 is slow to other nodes"),
+        ({"right": False}, "problem", "rank 5 on gpu2 computes wrong"),
+        ({"sums_right": False}, "problem", "Wrong sums reached rank 5 on gpu2"),
+        ({"free_memory": 50 << 30}, "warning", "30.0 GiB in use"),
+        ({"device": "NVIDIA A100"}, "warning", "NVIDIA A100 (rank 5 on gpu2)"),
+        ({"transport": TCP, "tcp_fix": "Unset it."}, "warning", "falls back to TCP on gpu2"),
+    ],
+)
+def test_each_fault_is_named_alone_and_with_a_fix(faults, level, words):
+    findings = cluster(**faults)
+    (found,) = [finding for finding in findings if finding.level != "ok"]
+    assert found.level == level and words in found.text and found.fix
+    assert healthy(findings) == (level == "warning")
+
+
+def test_a_lone_gpu_is_held_against_its_data_sheet():
+    assert "far below" in as_text(judge([Measured(0, "box", "NVIDIA H100 80GB HBM3", 200e12)], 1))
+
+
+def test_what_many_nodes_say_alike_is_said_once():
+    findings = [Finding("warning", "limits", "Too low.", "Raise it.", f"n{number}") for number in range(128)]
+    text = as_text(findings)
+    assert text.count("Too low.") == 1 and "n0, n1, n2, n3 and 124 more" in text
+
+
+def test_nodes_that_differ_are_named():
+    first = Examined("a", 8, True, {"torch": "2.13.0"}, [])
+    found = differences([first, replace(first, host="b"), Examined("c", 7, True, {"torch": "2.12.0"}, [])])
+    assert [(finding.host, finding.level) for finding in found] == [("c", "problem"), ("c", "warning")]
+
+
+@pytest.mark.parametrize("size", range(1, 9))
+def test_each_rank_meets_both_neighbours_and_they_meet_it_in_the_same_round(size):
+    from shardline_training.doctor import partners
+
+    for place in range(size):
+        rounds = partners(place, size)
+        assert set(rounds) - {None} == {(place - 1) % size, (place + 1) % size} - {place}
+        assert all(other is None or partners(other, size)[n] == place for n, other in enumerate(rounds))

@@ -1,0 +1,127 @@
+"""The memory and traffic models against real steps of the engine."""
+
+from dataclasses import asdict, replace
+
+import pytest
+
+from shardline.config.setup import Setup
+from shardline.plan import memory
+from shardline.plan.inspection import quick_footprint
+from shardline.plan.memory import device_memory, passes_of
+from shardline.plan.speed import traffic
+from support.planning import LLAMA_1B, SMOL_135M, llama, run_of
+from support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+CONFIG = llama(4000, 256, 768, 3, 8, 2)
+PLAIN = Setup("cpu", 2, 1, "bf16", 0, "none", "none", False)
+# With few tokens the weights and gradients rule, and with many the activations.
+FEW, MANY = run_of(CONFIG, 8, 4), run_of(CONFIG, 128, 8)
+WIDE = replace(PLAIN, micro_batch=4, precision="fp32")
+CASES = {
+    **{f"zero{zero}": (FEW, replace(PLAIN, zero=zero)) for zero in range(4)},
+    "fp32": (FEW, replace(PLAIN, zero=2, precision="fp32")),
+    **{mode: (MANY, replace(WIDE, activation_checkpointing=mode)) for mode in ("none", "selective", "full")},
+    "plain loss": (run_of(CONFIG, 128, 8, fused_loss=False), WIDE),
+    "lora": (run_of(CONFIG, 128, 8, model={"lora": {"rank": 16}}), WIDE),
+    "muon": (run_of(llama(4000, 64, 64, 2, 4, 2), 8, 2, top={"optimizer": {"name": "muon"}}), PLAIN),
+}
+
+
+def count_all():
+    from collectives import count_step
+
+    return {name: asdict(count_step(*case)) for name, case in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def counted():
+    return on_ranks(2, count_all)
+
+
+def model_of(name):
+    run, setup = CASES[name]
+    return quick_footprint(run, setup.precision), run, setup
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "muon"])
+def test_the_peak_is_within_15_percent(counted, name):
+    peak = max(rank[name]["peak"] for rank in counted)
+    assert device_memory(*model_of(name)).allocated == pytest.approx(peak, rel=0.15)
+
+
+@pytest.mark.parametrize("name", ["zero0", "zero1", "zero2", "fp32", "lora", "muon"])
+def test_weights_masters_and_state_are_exact(counted, name):
+    parts = device_memory(*model_of(name))
+    mean = sum(rank[name]["resident"] for rank in counted) / 2
+    assert parts.weights + parts.masters + parts.optimizer == pytest.approx(mean, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["zero0", "zero1", "zero2", "zero3", "lora"])
+def test_a_step_sends_what_the_model_says(counted, name):
+    model, run, setup = model_of(name)
+    sent = counted[0][name]["sent"]
+    for kind, expected in asdict(traffic(model, setup, passes_of(run, setup))).items():
+        assert sent.get(kind, 0) == pytest.approx(expected, rel=0.02, abs=1000), kind
+
+
+def test_gradients_travel_in_buckets_and_not_one_by_one(counted):
+    calls = {name: counted[0][name]["calls"] for name in ("zero0", "zero1", "zero2", "zero3")}
+    assert calls["zero0"] == {"all_reduce": 2}
+    assert calls["zero1"]["all_reduce"] <= 6 and calls["zero2"]["all_reduce"] <= 9
+    assert calls["zero1"]["all_gather"] == calls["zero2"]["all_gather"] == 2
+    assert calls["zero3"]["reduce_scatter"] <= 6
+
+
+def test_the_models_sizes_are_the_engines():
+    from shardline_training.engine.settings import BUCKET
+    from shardline_training.model import loss
+
+    assert memory.BUCKET == BUCKET
+    assert memory.LOSS_CHUNK == {"cpu": loss.CPU_CHUNK, "cuda": loss.GPU_CHUNK}
+    assert memory.LOSS_ROWS == loss.MIN_ROWS
+
+
+def peak_on_gpu(run, setup):
+    from functools import partial
+
+    import torch
+
+    from shardline_training.data.batch import MicroBatch
+    from shardline_training.engine.engine import Engine, partitioned
+    from shardline_training.model.build import build
+
+    engine = Engine(build(run, setup, partial(partitioned, setup)), run.optimizer, setup)
+    ids = torch.randint(1000, (setup.micro_batch, run.data.seq_len), device="cuda")
+    for _ in range(3):
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(passes_of(run, setup)):
+            engine.backward(MicroBatch(ids, ids), ids.numel())
+        engine.step(1e-4)
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("run", "changes"),
+    [
+        (run_of(SMOL_135M, 512, 36), {"micro_batch": 36}),
+        (run_of(SMOL_135M, 512, 36), {"micro_batch": 18, "compile": False}),
+        (run_of(LLAMA_1B, 2048, 8), {}),
+        (run_of(LLAMA_1B, 2048, 8), {"zero": 1, "activation_checkpointing": "selective"}),
+        (run_of(LLAMA_1B, 2048, 8), {"zero": 2, "activation_checkpointing": "full"}),
+        (run_of(LLAMA_1B, 2048, 8), {"zero": 3, "compile": False}),
+        (run_of(LLAMA_1B, 2048, 8), {"zero": 2, "offload": "optimizer"}),
+        (run_of(LLAMA_1B, 2048, 8, model={"lora": {"rank": 16}}), {}),
+    ],
+)
+def test_the_peak_on_a_gpu_is_within_15_percent(run, changes):
+    import torch
+
+    setup = replace(Setup("cuda", 1, 4, "bf16", 0, "none", "none", True), **changes)
+    expected = device_memory(quick_footprint(run, "bf16"), run, setup)
+    if expected.total > torch.cuda.get_device_properties(0).total_memory:
+        pytest.skip("needs a larger GPU")
+    (peak,) = on_ranks(1, peak_on_gpu, run, setup, device="cuda")
+    assert expected.allocated == pytest.approx(peak, rel=0.15)
