@@ -64,7 +64,7 @@ envFrom:
   - secretRef: {name: {{ quote . }}}
   {{- end }}
 {{- end }}
-{{- $limits := deepCopy .Values.extraResources }}
+{{- $limits := merge dict .Values.extraResources }}
 {{- if ne $needs.flavor "cpu" }}
   {{- $resource := .Values.gpu.resource | default (ternary "amd.com/gpu" "nvidia.com/gpu" (eq $needs.flavor "rocm")) }}
   {{- $_ := set $limits $resource $needs.perNode }}

@@ -9,6 +9,11 @@ name. A Service's name begins with a letter and has no dot; a pod's host name ad
 {{ $stem }}-{{ list .Release.Name .Release.Revision .Chart.Version .Values | toJson | sha256sum | trunc 8 }}
 {{- end }}
 
+{{/* A file's key in the ConfigMap, which may hold no slash. */}}
+{{- define "shardline.key" -}}
+{{ regexReplaceAll "[^A-Za-z0-9.]+" (base .) "-" | trimAll ".-" | trunc 60 }}_{{ sha256sum . | trunc 12 }}
+{{- end }}
+
 {{- define "shardline.selector" -}}
 app.kubernetes.io/name: shardline
 app.kubernetes.io/instance: {{ quote .Release.Name }}

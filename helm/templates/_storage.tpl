@@ -7,7 +7,7 @@
 {{- end }}
 {{- $data := ternary (list (merge (dict "readOnly" true) .Values.data)) list (or .Values.data.claim .Values.data.source | empty | not) }}
 {{- $volumes := dict }}{{ $mounts := list }}{{ $lasting := list }}
-{{- range $index, $entry := concat (list $runs) $data .Values.volumes }}
+{{- range $index, $entry := concat (list $runs) $data (.Values.volumes | default list) }}
   {{- if eq (empty .claim) (empty .source) }}
     {{- fail (printf "The volume at %s needs exactly one of claim and source." .mountPath) }}
   {{- end }}

@@ -83,7 +83,7 @@ spec:
               {{- if or (ne . (clean .)) (regexMatch "^(/|\\.\\.(/|$))" .) }}
               {{- fail (printf "files: %q must be a plain relative path, such as layers/block.py." .) }}
               {{- end }}
-              - {key: file-{{ sha256sum . | trunc 16 }}, path: {{ print "files/" . | include "shardline.quoted" }}}
+              - {key: {{ include "shardline.key" . | quote }}, path: {{ print "files/" . | include "shardline.quoted" }}}
               {{- end }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ .Values.shm }}}

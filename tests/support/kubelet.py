@@ -77,7 +77,7 @@ class Kubelet:
 
     def _watch(self):
         with self.namespace.cluster.open(
-            f"/api/v1/namespaces/{self.namespace.name}/pods?watch=true"
+            f"/api/v1/namespaces/{self.namespace.name}/pods?watch=true&resourceVersion=0"
         ) as events:
             for line in events:
                 if self.closed:
@@ -176,7 +176,7 @@ class Pod:
         for source in volume["projected"]["sources"] if "projected" in volume else [volume]:
             if "configMap" in source:
                 found = self.api(f"configmaps/{source['configMap']['name']}")
-                content = {key: text.encode() for key, text in found["data"].items()}
+                content = {key: text.encode() for key, text in found.get("data", {}).items()}
                 content |= {key: base64.b64decode(text) for key, text in found.get("binaryData", {}).items()}
                 files |= {item["path"]: content[item["key"]] for item in source["configMap"]["items"]}
             elif "serviceAccountToken" in source:

@@ -43,7 +43,7 @@ class Manifests:
         self.pod = self.job["spec"]["template"]["spec"]
         (self.container,) = self.pod["containers"]
         self.env = {variable["name"]: variable.get("value") for variable in self.container["env"]}
-        self.run = next(found["data"]["run.yaml"] for found in self.all if "data" in found)
+        self.run = next(found["data"]["run.yaml"] for found in self.all if found.get("data"))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ class Manifests:
 )
 def test_the_run_file_arrives_letter_for_letter_and_sizes_the_job(helm, text):
     made = Manifests(helm(text))
-    assert made.run == text
+    assert made.run == text.removeprefix("\ufeff")
     assert (made.job["spec"]["completions"], made.job["spec"]["parallelism"]) == (3, 3)
     assert made.env["SHARDLINE_ADDRESS"] == "{0}-0.{0}".format(made.job["metadata"]["name"])
 
@@ -122,6 +122,7 @@ def test_one_claim_for_data_and_runs_is_one_volume_and_none_is_made(helm):
         ("checkpoint: {grace: 120}", {}, 'checkpoint.grace is "120"'),
         ("resources: {gpu: a100}", {"gpu": {"types": {"h100": {}}}}, "gpu.types has only h100"),
         ("name: a", {"node": 2}, "node"),
+        ("name: a", {"runs": None}, "runs"),
         ("name: a", {"runs": {"source": {"emptyDir": {}}}}, "checkpoints would end with the pod"),
         ("name: a", {"volumes": [{"mountPath": "/models"}]}, "exactly one of claim and source"),
         ("name: a", {"files": {"../model.py": ""}}, "plain relative path"),
@@ -130,6 +131,13 @@ def test_one_claim_for_data_and_runs_is_one_volume_and_none_is_made(helm):
 def test_what_cannot_work_is_refused(helm, run, values, message):
     result = helm(run, **values)
     assert result.returncode and message in result.stderr
+
+
+def test_a_key_left_without_a_value_is_like_an_empty_one(helm):
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    blank = {key: None for key, value in defaults.items() if not value and key != "run"}
+    made, plain = Manifests(helm("name: a", **blank)), Manifests(helm("name: a"))
+    assert made.container == plain.container and made.pod.keys() == plain.pod.keys()
 
 
 def test_the_chart_has_our_version_and_a_default_for_each_value():

@@ -1,5 +1,6 @@
 """The chart and the commands against a real API server, with no pod running."""
 
+import base64
 import json
 from urllib.error import HTTPError
 
@@ -11,13 +12,13 @@ from support.runs import wait_for, write_run
 
 pytestmark = pytest.mark.slow
 
-AWKWARD = 'a "b" \\n $(HOME) $$ {{ .Values }} <no value> é 😀 \ufeff \x7f \u2028\r\n---\n\tend \n\n'
+AWKWARD = 'a "b" \\n $(HOME) $$ {{ .Values }} <no value> é 😀 \x1b \u2028\r\n---\n\tend \n\n'
 
 
-def submit(namespace, folder, /, *arguments, code=0, env=None, **values):
+def submit(namespace, folder, /, *arguments, code=0, shell=None, **values):
     (folder / "site.yaml").write_text(yaml.safe_dump({"kubernetes": values}))
     return namespace.shardline(
-        "submit", folder / "run.yaml", "--site", folder / "site.yaml", *arguments, code=code, env=env
+        "submit", folder / "run.yaml", "--site", folder / "site.yaml", *arguments, code=code, env=shell
     )
 
 
@@ -47,10 +48,11 @@ def test_the_restricted_level_admits_a_pod_with_every_option(namespace, tmp_path
         tmp_path,
         name="7B model_v1.0 " + "x" * 100,
         resources=resources,
-        model={"code": ["notes.txt", "table.bin"]},
+        model={"code": ["notes.txt", "table.bin", ".rare.txt"]},
     )
     (tmp_path / "notes.txt").write_bytes(AWKWARD.encode())
     (tmp_path / "table.bin").write_bytes(b"\xff\x00")
+    (tmp_path / ".rare.txt").write_bytes(rare := "\ufeff \x7f \x85".encode())
     example = yaml.safe_load((CHART / "site.example.yaml").read_text())["kubernetes"]
     more = {
         "priorityClassName": "batch",
@@ -68,7 +70,8 @@ def test_the_restricted_level_admits_a_pod_with_every_option(namespace, tmp_path
     assert example["tolerations"][0] in pod["tolerations"]
     assert {"name": "A", "value": AWKWARD.replace("$", "$$")} in container["env"]
     sent = namespace.api(f"configmaps/{pod['subdomain']}")
-    assert AWKWARD in sent["data"].values() and list(sent["binaryData"].values()) == ["/wA="]
+    assert AWKWARD in sent["data"].values()
+    assert set(map(base64.b64decode, sent["binaryData"].values())) == {b"\xff\x00", rare}
     (monitor,) = namespace.cluster.api(monitors)["items"]
     assert monitor["spec"]["podMetricsEndpoints"][0]["port"] == container["ports"][0]["name"]
     assert f"shardline status --on kubernetes --namespace {namespace.name} 7b-model-v1-0-xxx" in said
@@ -107,6 +110,16 @@ def test_the_claim_outlasts_the_release_and_a_pod_may_change_only_its_status(nam
     (claim,) = namespace.list("persistentvolumeclaims")
     assert "deletionTimestamp" not in claim["metadata"] and not namespace.list("jobs")
     assert "Kubernetes has no run tiny" in namespace.shardline("status", "tiny", code=78)
+
+
+def test_plain_helm_replaces_the_job_at_an_upgrade(namespace, tmp_path):
+    (tmp_path / "run.yaml").write_text(text := "train: {tokens: 1000000}\r\n", encoding="utf-8-sig")
+    namespace.run("helm", "install", "smol", CHART, f"--set-file=run={tmp_path}/run.yaml")
+    namespace.run("helm", "upgrade", "smol", CHART, "--reuse-values", "--set=nodes=3")
+    job = namespace.job()["metadata"]["name"]
+    hosts = [f"{job}-{index}" for index in range(3)]
+    wait_for(lambda: sorted(pod["spec"]["hostname"] for pod in namespace.list("pods")) == hosts, "new pods")
+    assert namespace.api(f"configmaps/{job}")["data"] == {"run.yaml": text}
 
 
 def test_a_queued_run_is_pending_and_stop_deactivates_its_workload(namespace, tmp_path):
@@ -163,7 +176,9 @@ def test_a_user_who_may_not_create_roles_can_still_submit_a_sweep(namespace, tmp
     config["users"][0]["user"]["token"] = namespace.token("default")
     (limited := namespace.cluster.folder / "limited").write_text(json.dumps(config))
     write_run(tmp_path)
-    said = submit(namespace, tmp_path, "--sweep", "optimizer.lr=1e-4,3e-4", env={"KUBECONFIG": str(limited)})
+    said = submit(
+        namespace, tmp_path, "--sweep", "optimizer.lr=1e-4,3e-4", shell={"KUBECONFIG": str(limited)}
+    )
     assert "may not create Roles" in said
     assert [pod["spec"]["automountServiceAccountToken"] for pod in namespace.list("pods")] == [False, False]
     assert namespace.status("tiny-optimizer.lr=3e-4")["state"] == "pending"

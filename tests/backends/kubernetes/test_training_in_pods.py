@@ -106,9 +106,10 @@ def test_two_pods_survive_the_loss_of_each_and_end_bit_identical(laptop, kubelet
     status = namespace.status("tiny")
     assert (status["state"], status["step"], status["total_steps"]) == ("finished", 40, 40)
     assert [attempt["reason"] for attempt in status["attempts"]] == ["signal", "signal", "finished"]
-    assert 0 < status["goodput"] < 1
+    assert 0 < status["goodput"] < 1 and status["attempts"][0]["queue_seconds"] > 0
 
 
+@pytest.mark.full
 def test_plain_helm_upgrades_to_more_nodes_and_stop_and_submit_carry_the_run_on(laptop, kubelet, namespace):
     laptop.write(train={"steps": 100_000}, checkpoint={"every": 100_000})
     laptop.helm("install")
@@ -142,10 +143,9 @@ def test_exit_78_fails_the_job_at_once_and_status_says_why(laptop, kubelet, name
     assert [pod.code for pod in kubelet.pods.values()] == [78]
     status = namespace.status("tiny")
     assert status["state"] == "failed"
-    assert (
-        f"pod 0 exited with 78: data.train: {kubelet.claim('corpus')}/trian.bin"
-        in status["scheduler"]["reason"]
-    )
+    reason = status["scheduler"]["reason"]
+    assert reason.startswith("pod 0 exited with 78: data.train: ")
+    assert f"{kubelet.claim('corpus')}/trian.bin" in reason
     assert "trian.bin" in namespace.shardline("logs", "tiny")
 
 

@@ -27,7 +27,7 @@ def site_values(path: Path | None) -> dict[str, Any]:
     """The values that the site sets, and its `namespace`. The chart's own schema checks them."""
     schema = json.loads((chart_folder() / "values.schema.json").read_bytes())
     keys = {key: kind for key, kind in schema["properties"].items() if key not in FROM_THE_RUN}
-    section = _kind(schema | {"properties": keys | {"namespace": {"$ref": "#/definitions/name"}}}, schema)
+    section = _kind({"properties": keys | {"namespace": {"$ref": "#/definitions/name"}}}, schema)
     return read_site(path, "kubernetes", section).model_dump(mode="json", exclude_unset=True)
 
 

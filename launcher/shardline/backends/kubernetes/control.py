@@ -5,38 +5,51 @@ import subprocess
 import sys
 import time
 
-from shardline.backends.kubernetes.release import STOPPED, Release, Snapshot, index_of, release_name
+from shardline.backends.kubernetes.release import STOPPED, Object, Release, Snapshot, index_of, release_name
 from shardline.backends.kubernetes.state import newest_report, status_in
 from shardline.errors import Exit, UserError
 from shardline.run.status_text import state
 
 POLL = 1.0
+STATUS_LAG = 15.0
 
 
 def logs(name: str, namespace: str | None, follow: bool) -> int:
     """Prints pod 0's output. With `follow`, that of each pod that replaces it too, until the run ends."""
-    release, shown, said = Release(release_name(name), namespace), set[str](), ""
+    release, said = Release(release_name(name), namespace), ""
+    shown_until: dict[str, float] = {}
     while True:
         snapshot = release.look()
-        started = [pod for pod in snapshot.pods if index_of(pod) == 0 and pod["status"]["phase"] != "Pending"]
-        fresh = [pod["metadata"]["name"] for pod in started if pod["metadata"]["name"] not in shown]
-        for pod in fresh:
-            # A pod whose node is gone has no log any more, which kubectl then says.
-            command = release.command(
-                "kubectl", "logs", pod, "--container=shardline", f"--follow={follow}".lower()
-            )
-            failed = subprocess.run(command).returncode
-            shown.add(pod)
-        if fresh and not follow:
-            return Exit.CRASHED if failed else 0
+        unread = [pod["metadata"]["name"] for pod in snapshot.pods if _has_more(pod, shown_until)]
+        for pod in unread:
+            printed = _print_pod(release, pod, follow, shown_until.get(pod))
+            shown_until[pod] = time.time()
+        if unread and not follow:
+            return 0 if printed else Exit.CRASHED
         if snapshot.over or not follow:
-            if not shown:
+            if not shown_until:
                 _print_published(release, snapshot)
             return 0
-        if not fresh:
+        if not unread:
             if not snapshot.running and (now := state(status_in(release, snapshot))) != said:
                 print(f"{release.name} is {(said := now)}", file=sys.stderr, flush=True)
             time.sleep(POLL)
+
+
+def _has_more(pod: Object, shown_until: dict[str, float]) -> bool:
+    phase, until = pod["status"]["phase"], shown_until.get(pod["metadata"]["name"])
+    if index_of(pod) or phase == "Pending":
+        return False
+    # A stream can be cut while the pod runs on. At a pod's real end, its phase lags only a little.
+    return until is None or (phase == "Running" and time.time() - until > STATUS_LAG)
+
+
+def _print_pod(release: Release, pod: str, follow: bool, since: float | None) -> bool:
+    """A pod whose node is gone has no log any more, which kubectl then says."""
+    options = ["--container=shardline", f"--follow={follow}".lower()]
+    if since:
+        options.append(f"--since={round(time.time() - since)}s")
+    return not subprocess.run(release.command("kubectl", "logs", pod, *options)).returncode
 
 
 def _print_published(release: Release, snapshot: Snapshot) -> None:

@@ -69,6 +69,7 @@ def _install(release: Release, values: dict[str, Any]) -> str:
         if asked.stdout.startswith("no"):
             values = values | {"publishStatus": False}
             _warn("You may not create Roles here, so `status` will have figures only once the run has ended.")
+    values = values | {"env": values.get("env", {}) | {"SHARDLINE_SUBMITTED": str(time.time())}}
     notes = json.loads(_helm(release, values, "upgrade", "--install", "--output=json"))["info"]["notes"]
     _await_pods(release)
     return f"Submitted {release}.\n{notes.strip()}"

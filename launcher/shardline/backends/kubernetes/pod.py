@@ -16,6 +16,7 @@ from pathlib import Path
 from shardline.backends.kubernetes.paths import Places, load_as_written
 from shardline.backends.kubernetes.report import Report, publish
 from shardline.backends.kubernetes.state import STAY_STOPPED
+from shardline.backends.submission import last_submit, record_submit
 from shardline.cli.app import app
 from shardline.config.load import dump_run
 from shardline.config.schema import Run
@@ -118,12 +119,20 @@ def _call(command: str, run: Run) -> int:
         return app([command, file.name], prog_name="shardline", standalone_mode=False) or 0
 
 
+def _record_submit(folder: RunFolder) -> None:
+    """`submit` cannot reach the folder, so it hands its time over. Queue time counts from there."""
+    submitted, last = float(os.environ.get("SHARDLINE_SUBMITTED", 0)), last_submit(folder)
+    if submitted > (last["time"] if last else 0):
+        record_submit(folder, os.environ["SHARDLINE_JOB"], "kubernetes", time=submitted)
+
+
 def _train(run: Run, reporter: Reporter) -> int:
     folder = RunFolder.create(run.run_dir)
     generation = generation_of(folder, os.environ["SHARDLINE_JOB_UID"])
     os.environ["SHARDLINE_GENERATION"] = str(generation)
     if os.environ["SHARDLINE_NODE"] == "0":
         _await_predecessor(folder, generation, run.checkpoint.grace)
+        _record_submit(folder)
         reporter.start(folder)
     code = _call("train", run)
     request = folder.stop_request()
@@ -135,6 +144,9 @@ def main(command: str, run_file: str, *overrides: str) -> int:
     if command == "train":
         # Held back until the agent can answer them.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    else:
+        # The nodes meet under this name, and must not find what an interrupted check has left.
+        os.environ["SHARDLINE_JOB"] += f"/{os.environ['SHARDLINE_JOB_UID']}"
     data, runs = (Path(os.environ[name]) for name in ("SHARDLINE_DATA", "SHARDLINE_RUNS"))
     lasting = list(map(Path, os.environ["SHARDLINE_VOLUMES"].split(":")))
     places, reporter = Places(Path(run_file).with_name("files"), data, runs, lasting), Reporter()

@@ -21,12 +21,13 @@ def status_in(release: Release, snapshot: Snapshot) -> dict[str, Any]:
     found = unknown | {"attempts": []} | (report.status if report else {})
     current = bool(report and report.job == snapshot.job["metadata"]["uid"])
     state, word, reason = _judge(release, snapshot)
-    if current and state == "stopped" and found.get("state") == "failed":
+    last = found["attempts"][-1] if found["attempts"] else {}
+    if current and state == "stopped" and last.get("reason") == "unsaved":
         state, reason = "failed", "the stop could not save"
     if not (current and any(index_of(pod) == 0 for pod in snapshot.running)):
         found["phase"] = None
-        if found["attempts"] and found["attempts"][-1]["reason"] is None:
-            found["attempts"][-1]["reason"] = "unknown"
+        if last and last["reason"] is None:
+            last["reason"] = "unknown"
     return found | {"state": state, "scheduler": {"id": snapshot.name, "state": word, "reason": reason}}
 
 
