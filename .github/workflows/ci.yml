@@ -27,8 +27,6 @@ jobs:
       # As root, since the tests start a Slurm cluster.
       - name: Lint and test
         run: sudo --preserve-env env "PATH=$PATH" .ci/run
-        env:
-          PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
 
   image:
     runs-on: ubuntu-24.04

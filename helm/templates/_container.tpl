@@ -49,7 +49,7 @@ env:
   - name: SHARDLINE_HOST
     valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
   {{- range $name, $value := $env }}
-  {{- if not (hasKey $.Values.secretEnv $name) }}
+  {{- if not (hasKey ($.Values.secretEnv | default dict) $name) }}
   - name: {{ quote $name }}
     value: {{ include "shardline.unexpanded" $value }}
   {{- end }}
@@ -64,7 +64,7 @@ envFrom:
   - secretRef: {name: {{ quote . }}}
   {{- end }}
 {{- end }}
-{{- $limits := merge dict .Values.extraResources }}
+{{- $limits := deepCopy (.Values.extraResources | default dict) }}
 {{- if ne $needs.flavor "cpu" }}
   {{- $resource := .Values.gpu.resource | default (ternary "amd.com/gpu" "nvidia.com/gpu" (eq $needs.flavor "rocm")) }}
   {{- $_ := set $limits $resource $needs.perNode }}

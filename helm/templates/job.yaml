@@ -2,9 +2,10 @@
 {{- $needs := include "shardline.needs" . | fromJson }}
 {{- $storage := include "shardline.storage" . | fromJson }}
 {{- $publishes := include "shardline.publishes" . }}
-{{- $selector := merge dict (get .Values.gpu.types $needs.gpu | default dict) .Values.nodeSelector }}
-{{- if and .Values.gpu.types (not (has $needs.gpu (concat (keys .Values.gpu.types) (list "any" "none")))) }}
-{{- fail (printf "resources.gpu is %s, but gpu.types has only %s." $needs.gpu (keys .Values.gpu.types | sortAlpha | join ", ")) }}
+{{- $types := .Values.gpu.types | default dict }}
+{{- $selector := merge dict (get $types $needs.gpu | default dict) (.Values.nodeSelector | default dict) }}
+{{- if and $types (not (has $needs.gpu (concat (keys $types) (list "any" "none")))) }}
+{{- fail (printf "resources.gpu is %s, but gpu.types has only %s." $needs.gpu (keys $types | sortAlpha | join ", ")) }}
 {{- end }}
 apiVersion: batch/v1
 kind: Job
@@ -79,7 +80,7 @@ spec:
             name: {{ $job }}
             items:
               - {key: run.yaml, path: run.yaml}
-              {{- range concat (keys .Values.files) (keys .Values.binaryFiles) | sortAlpha }}
+              {{- range keys (.Values.files | default dict) (.Values.binaryFiles | default dict) | sortAlpha }}
               {{- if or (ne . (clean .)) (regexMatch "^(/|\\.\\.(/|$))" .) }}
               {{- fail (printf "files: %q must be a plain relative path, such as layers/block.py." .) }}
               {{- end }}

@@ -45,10 +45,16 @@ def test_relative_paths_lie_on_the_data_and_run_volumes(tmp_path):
 
 
 def test_code_keeps_its_layout_wherever_it_lies(tmp_path):
-    code = {"net/__init__.py": "", "net/big/__init__.py": "", "net/big/model.py": "1", "layers/a/b.py": "2"}
+    code = {
+        "net/__init__.py": "",
+        "net/big/__init__.py": "",
+        "net/big/model.py": "import near",
+        "near.py": "",
+        "layers/a/b.py": "2",
+    }
     put(
         tmp_path / "src",
-        code | {"layers/__pycache__/b.pyc": "", "layers/.env": "TOKEN=1", "net/other.py": ""},
+        code | {"layers/__pycache__/b.pyc": "", "layers/.env": "TOKEN=1", "other.py": ""},
     )
     model = {"factory": "../src/net/big/model.py:Net", "code": ["../src/layers/", "/opt/in-the-image"]}
     run, sent = arrive(write_run(tmp_path / "laptop", model=model), tmp_path)

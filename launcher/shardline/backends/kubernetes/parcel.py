@@ -3,12 +3,14 @@
 import base64
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shardline.backends.code import code_files
 from shardline.backends.kubernetes.paths import SENT, load_as_written
 from shardline.config.load import dump_run, load_run
+from shardline.config.model import Model
 from shardline.config.paths import map_paths
 from shardline.config.schema import Run
 from shardline.errors import UserError
@@ -52,17 +54,17 @@ def _never_a_hub_name(written: str | None, local: str | None) -> str | None:
 def pack(run: Run) -> dict[str, Any]:
     """The chart's values `run`, `files` and `binaryFiles`."""
     tree = run.model_dump(mode="json", exclude_none=True)
-    named: dict[Path, str] = {}
+    named: list[Path] = []
 
     def note(key: str, text: str) -> str:
         if key in SENT and os.path.isabs(text) and os.path.exists(text):
-            named[Path(text)] = key
+            named.append(Path(text))
         return text
 
     map_paths(tree, note)
     if not named:
         return {"run": dump_run(run)}
-    contents = _read(file for path, key in named.items() for file in _files(key, path))
+    contents = _read(_files(run.model, named))
     # Packages and folders keep their names, since the code imports them by those.
     root = Path(os.path.commonpath([path.parent for path in (*named, *map(_package_of, contents))]))
 
@@ -83,29 +85,18 @@ def _package_of(file: Path) -> Path:
     return file.parent if file.name == "__init__.py" else file
 
 
-def _files(key: str, path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-    elif key == "model.config":
-        yield path / "config.json"
-    else:
-        for top, folders, names in os.walk(path, followlinks=True):
-            folders[:] = sorted(
-                name for name in folders if not name.startswith(".") and name != "__pycache__"
-            )
-            yield from (Path(top, name) for name in sorted(names) if not name.startswith("."))
-    if key == "model.factory":
-        for folder in path.parents:
-            if not (folder / "__init__.py").exists():
-                break
-            yield folder / "__init__.py"
+def _files(model: Model, named: list[Path]) -> list[Path]:
+    if not model.factory:
+        return [path / "config.json" if path.is_dir() else path for path in named]
+    # A factory that is in the image may still have code that is here.
+    code = [path for path in model.code if Path(path) in named]
+    start = model.factory if Path(_file_of(model.factory)) in named else f"{code[0]}:"
+    return code_files(model.model_copy(update={"factory": start, "code": code}))
 
 
-def _read(files: Iterator[Path]) -> dict[Path, bytes]:
+def _read(files: list[Path]) -> dict[Path, bytes]:
     contents, size = dict[Path, bytes](), 0
     for file in files:
-        if file in contents:
-            continue
         if not file.is_file() or not os.access(file, os.R_OK):
             raise UserError(f"{file} is to be sent to the pods, but is not a file that can be read.")
         with file.open("rb") as opened:

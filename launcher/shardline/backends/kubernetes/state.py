@@ -18,7 +18,7 @@ def status(name: str, namespace: str | None) -> dict[str, Any]:
 def status_in(release: Release, snapshot: Snapshot) -> dict[str, Any]:
     report = newest_report(snapshot)
     unknown = {"format": FORMAT, "name": release.name, "step": 0, "total_steps": None, "goodput": 0.0}
-    found = unknown | {"attempts": []} | (report.status if report else {})
+    found: dict[str, Any] = unknown | {"attempts": []} | (report.status if report else {})
     current = bool(report and report.job == snapshot.job["metadata"]["uid"])
     state, word, reason = _judge(release, snapshot)
     last = found["attempts"][-1] if found["attempts"] else {}
