@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ def with_stored_code(run: Run) -> Run:
         return run
     file, _, name = run.model.factory.rpartition(":")
     store = Path(run.run_dir, "code")
-    if Path(file).is_relative_to(store):
+    if re.match(rf"{re.escape(str(store))}/[0-9a-f]{{12}}/", file):
         return run
     draft, content = store / f".{uuid.uuid4().hex}", hashlib.sha256()
     try:

@@ -18,6 +18,7 @@ def request(folder: RunFolder) -> bool:
     attempt, submitted, queued = last_attempt(folder), last_submit(folder), slurm.job_state(folder)
     holder, alive = attempt and attempt.holder(), _alive(folder)
     # The request names its job, so that it does not bind one that the user starts later.
+    job: str | None
     if holder and alive:
         job = holder.job
     elif queued and queued.active:

@@ -84,6 +84,7 @@ def test_time_limit_preemption_and_node_failure_end_bit_identical(lab):
     lab.until(lambda: lab.field(job, "State") == "PENDING", "the job waiting for its node")
     waiting = lab.status(out.path)
     assert (waiting["state"], waiting["scheduler"]["state"]) == ("pending", "PENDING")
+    assert json.loads((out.path / f"slurm/job-{job}/2.json").read_text())["blamed"] == ["n2"]
     lab.control("boot", "n2")
 
     for path, text in originals.items():
@@ -222,7 +223,7 @@ def test_doctor_reports_on_every_node_and_leaves_the_run_alone(lab):
 @scenario(nodes=3)
 def test_a_node_that_fails_the_job_twice_is_excluded(lab):
     run_file, out = slow_run(lab.work / "run", nodes=2, steps=30, checkpoint={"every": 1})
-    lab.run("scontrol", "update", "NodeName=n3", "State=DRAIN", "Reason=spare")
+    other = lab.run("sbatch", "--parsable", "--nodelist=n3", "--exclusive", "--time=60", "--wrap=sleep 3600")
     job = lab.queue(run_file)
     lab.until_training(out, attempt=1)
     # The first node runs the batch script too, so nothing is left to report its failure.
@@ -235,7 +236,7 @@ def test_a_node_that_fails_the_job_twice_is_excluded(lab):
             lab.until_training(out, attempt=attempts + 1)
     lab.hurry()
     lab.until(lambda: lab.run("squeue", "-h", f"--jobs={job}", "--format=%x") == "n1", "the exclusion")
-    lab.run("scontrol", "update", "NodeName=n3", "State=RESUME")
+    lab.run("scancel", other)
     lab.until_empty()
     assert (lab.field(job, "State"), lab.field(job, "NodeList"), out.step()) == ("COMPLETED", "n[2-3]", 30)
 

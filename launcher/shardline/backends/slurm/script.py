@@ -74,7 +74,7 @@ def preamble(runs: list[Run], site: Slurm) -> list[str]:
 
 def standalone(options: Options, lines: list[str], plans: list[Plan], site: Slurm) -> str:
     """With several plans it is a job array."""
-    quoted = {name: value if value is True else shlex.quote(str(value)) for name, value in options.items()}
+    quoted: Options = {name: value is True or shlex.quote(str(value)) for name, value in options.items()}
     directives = [f"#SBATCH {argument}" for argument in as_arguments(quoted)]
     start = (
         f'exec {shlex.quote(host_python(site))} -P -m shardline.backends.slurm "$0" "$@" <<\'END_OF_PLAN\''

@@ -96,7 +96,7 @@ def withdraw(folder: RunFolder) -> None:
         jobs = active_jobs(folder, queue)
         commands.cancel(*(job.id for job in jobs if job.state == "SUSPENDED"))
         commands.cancel(*(job.id for job in jobs if job.state == "PENDING"), only_pending=True)
-        if (preparing := queue.get(last.get("prepare"))) and preparing.active and jobs:
+        if (preparing := queue.get(last.get("prepare", ""))) and preparing.active and jobs:
             commands.cancel(preparing.id)
         if jobs and jobs[0].state in ("PENDING", "SUSPENDED"):
             Ledger(folder, jobs[0].job).close(STOPPED)

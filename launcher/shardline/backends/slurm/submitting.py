@@ -165,7 +165,7 @@ def _queue(points: list[Point], site: Slurm) -> None:
 def _queue_preparation(points: list[Point], site: Slurm) -> str:
     """Held until the training jobs are on record, since it may have to cancel them."""
     first = points[0]
-    options = prepare_options(first.run, site) | {"hold": True, "output": _log(first.folder)}
+    options: Options = {**prepare_options(first.run, site), "hold": True, "output": _log(first.folder)}
     work = partial(prepare_all, [point.plan.run_file for point in points])
     lines = preamble([point.run for point in points], site)
     return enqueue([work], options, lines, host_python(site), slurm_folder(first.folder) / "submitit")[0]
