@@ -15,7 +15,8 @@ from shardline.config.validation import section_in
 PAGE = Path(__file__).with_name("reference.md")
 HEAD = """# Run-file reference
 
-`docs/make_reference.py` writes this page from the schema. [Run files and training](training.md) has the syntax.
+`docs/make_reference.py` writes this page from the schema.
+[Run files and training](training.md) has the syntax.
 """
 
 

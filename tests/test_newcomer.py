@@ -84,7 +84,7 @@ def test_an_install_outside_the_checkout_trains_the_demo(tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/shardline"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", package)
-    # The dependencies are borrowed. A folder named this way is searched last, and its own .pth files are not read.
+    # The dependencies are borrowed. Their folder comes last, and its own .pth files are not read.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(packages) in run(python, "-c", "import shardline_training; print(shardline_training.__file__)")

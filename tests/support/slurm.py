@@ -155,13 +155,11 @@ def side_by_side(request):
     """Scenarios mostly wait for Slurm, so the module's selected ones all start with the first."""
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch"))):
         pytest.skip("needs root, and Debian's slurm-wlm and munge")
-    # A worker of xdist cannot know which tests will be its own.
-    ours = [] if "PYTEST_XDIST_WORKER" in os.environ else request.session.items
     with ThreadPoolExecutor(4) as pool:
         started = {
             item: pool.submit(item.function.play)
-            for item in ours
+            for item in request.session.items
             if item.path == request.path and hasattr(item.function, "play")
         }
-        yield lambda item: started[item].result() if item in started else item.function.play()
+        yield lambda item: started[item].result()
         pool.shutdown(cancel_futures=True)
