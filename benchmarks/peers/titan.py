@@ -16,6 +16,7 @@ def _rehearse_on_cpu() -> None:
     device = MagicMock()
     device.get_device_name.return_value = "cpu"
     device.get_device_properties.return_value.total_memory = 1
+    device.current_device.return_value = 0
     device.memory_stats.return_value = {}
     utils.device_type, utils.device_module = "cpu", device
     utils.get_local_device = lambda: torch.device("cpu")

@@ -71,7 +71,7 @@ def test_without_torch_an_unknown_model_still_gets_its_data_planned(run_file):
         (
             [f"model.config={json.dumps(LLAMA_8B)}"],
             "h100",
-            "It would with 4 GPUs or with train.offload=optimizer",
+            "It would with 2 GPUs or with train.offload=optimizer",
         ),
         (
             ["train.micro_batch=32", "train.activation_checkpointing=none"],

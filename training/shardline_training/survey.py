@@ -35,7 +35,7 @@ def survey(run: Run, precision: str) -> Footprint:
     blocks = find_blocks(model, run.model.blocks)
     if run.model.lora:
         add_adapters(model, run.model.lora, blocks)
-    flops = flops_per_token(model, len(blocks), run.data.seq_len)
+    flops = flops_per_token(model, list(blocks), run.data.seq_len)
     tables = [(name, p) for name, p in model.named_parameters() if p.ndim == 2 and len(p) == vocab]
     apart = {id(p) for _, p in tables} | {
         id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)

@@ -8,7 +8,7 @@ from shardline.config.setup import Setup
 from shardline.plan.disk import disk_needed, disk_room
 from shardline.plan.footprint import Footprint
 from shardline.plan.gpus import GIB, Gpu, require_gpu
-from shardline.plan.inspection import Unknown, footprint
+from shardline.plan.inspection import Unknown, footprint, quick_footprint
 from shardline.plan.layout import best_setup, plain_setup, precision_on, stages_of
 from shardline.plan.memory import device_memory, host_memory, passes_of
 from shardline.plan.speed import step_time
@@ -59,7 +59,9 @@ def estimate(run: Run, gpu_name: str | None = None) -> dict[str, Any]:
     if gpu:
         plan["stages"] = [layout(best_setup(model, run, world, gpu, zero)) for zero in stages_of(run)]
     plan["chosen"] = layout(
-        best_setup(model, run, world, gpu) if gpu else plain_setup(run, world, None, model)
+        best_setup(model, run, world, gpu)
+        if gpu
+        else plain_setup(run, world, None, quick_footprint(run, precision))
     )
     plan["model"] = {
         "parameters": model.parameters,

@@ -11,7 +11,7 @@ from shardline.plan.state import checkpoint_bytes, state_bytes, workspace_bytes
 
 # The engine's and the loss's own sizes, in elements.
 BUCKET = {"cuda": 50_000_000, "cpu": 2_000_000}
-LOSS_CHUNK = {"cuda": 2**29, "cpu": 2**21}
+LOSS_CHUNK = {"cuda": 2**28, "cpu": 2**21}
 LOSS_ROWS = 512
 KEPT_WHOLE = 500_000_000
 """ZeRO-3 does not release the forward pass's last weights, which the backward pass needs first."""

@@ -18,6 +18,8 @@ TOUCHES = {True: 5, False: 8}
 LAUNCH = {True: 0.7e-3, False: 2e-3}
 """Seconds of host time that a block takes in each pass, with and without the compiler."""
 ZERO3_LAUNCH = 4e-3
+ALWAYS_WHOLE = 100_000
+"""ZeRO-3 gathers a parameter of up to this size once a step, and not in each pass."""
 HOP = 3e-6
 """Seconds from one GPU to the next."""
 VOTE = 20e-6
@@ -56,8 +58,10 @@ def traffic(model: Footprint, setup: Setup, passes: int) -> Traffic:
         # Below ZeRO-3, DeepSpeed all-reduces each bucket, and every rank then keeps its share.
         reduced = gradients * (passes if setup.zero == 2 else 1)
         return Traffic(all_reduce=reduced, all_gather=gradients * (setup.zero > 0))
-    gathered = model.parameters + max(model.parameters - KEPT_WHOLE, 0)
-    return Traffic(reduce_scatter=passes * gradients, all_gather=passes * size * gathered)
+    small = sum(weight.size * weight.copies for weight in model.weights if weight.size <= ALWAYS_WHOLE)
+    large = model.parameters - small
+    gathered = small + passes * (large + max(large - KEPT_WHOLE, 0))
+    return Traffic(reduce_scatter=passes * gradients, all_gather=size * gathered)
 
 
 def step_time(model: Footprint, run: Run, setup: Setup, gpu: Gpu, fill: float = 1.0) -> StepTime:
@@ -98,7 +102,7 @@ def _token_time(model: Footprint, setup: Setup, gpu: Gpu) -> float:
 
 
 def _exposed(model: Footprint, run: Run, setup: Setup, gpu: Gpu, passes: int, compute: float) -> float:
-    if setup.world == 1:
+    if setup.world == 1 or not model.trainable:
         return 0.0
     nodes, moved = run.resources.nodes, traffic(model, setup, passes)
     # A ring leaves each node through all of its network cards at once.
