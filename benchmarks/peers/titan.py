@@ -57,6 +57,8 @@ def main() -> None:
     pose_as_one_rank()
     if not GPU:
         _rehearse_on_cpu()
+    # It shortens its timeouts after the first step, with a function that torch 2.13 lacks.
+    vars(torch.distributed).setdefault("set_timeout", lambda timeout, group: None)
     from torchtitan.components.dataloader import BaseDataLoader
     from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
     from torchtitan.components.optimizer import LRSchedulersContainer, default_adamw

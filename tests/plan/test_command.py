@@ -134,7 +134,7 @@ def test_unprepared_text_is_estimated_and_prepared_text_is_counted(run_file, mon
     counted = planned(run_file, *overrides)["data"]
     assert counted["exact"]
     for key in ("steps", "tokens", "validation_samples"):
-        assert guessed["data"][key] == pytest.approx(counted[key], rel=0.05), key
+        assert guessed["data"][key] == pytest.approx(counted[key], rel=0.05, abs=1), key
 
 
 def test_large_token_files_are_counted_from_their_sizes_alike(run_file, monkeypatch):

@@ -152,6 +152,8 @@ def _decoder(kind: str, config: dict[str, Any], size: int, seq_len: int) -> Bloc
         # No fused kernel caps the scores, so they are held before and after the softmax.
         scores = heads * seq_len
         common += size * 2 * (scores + q - kv)
+    # Selective recomputation keeps neither the experts' products nor those of written-out attention.
+    products = q + 2 * kv + width + (0 if scores else q) + (0 if routed else 2 * inner + width)
     return Block(
         width,
         q,
@@ -160,7 +162,7 @@ def _decoder(kind: str, config: dict[str, Any], size: int, seq_len: int) -> Bloc
         active,
         eager=common + (4 * scores if size < 4 else 0) + size * inner + 4 * normed + norm_bytes,
         compiled=common + size * normed,
-        products=size * (2 * q + 2 * kv + 2 * inner + width + (routed or width)),
+        products=size * products,
         spared=size * into_products + norm_bytes,
     )
 
