@@ -90,7 +90,7 @@ def fp8(bench: Bench) -> Iterator[Target]:
 
 
 def checkpoint(bench: Bench) -> Iterator[Target]:
-    workload, every = bench.workload("a"), 40
+    workload, every = bench.workload("a"), 8 if bench.small else 40
     settings = [f"checkpoint.every={every}", "checkpoint.keep=1"]
     trained = train(write_run(workload, bench.folder), *settings, until=4 * every - 1)
     saves = [event for event in trained.events if event["event"] == "save"]

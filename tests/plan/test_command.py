@@ -109,7 +109,7 @@ def write_texts(folder, ending):
     for number, count in enumerate((1800, 600, 30)):
         texts = (" ".join(chance.choices(words, k=chance.randint(5, 150))) for _ in range(count))
         lines = "".join(
-            json.dumps({"text": t, "prompt": t, "completion": t[:40]}) + "\n" for t in texts
+            json.dumps({"text": t, "prompt": t[:40], "completion": t}) + "\n" for t in texts
         ).encode()
         (folder / f"{number}{ending}").write_bytes(gzip.compress(lines, 1) if "gz" in ending else lines)
 

@@ -78,7 +78,8 @@ def _product(device: torch.device) -> tuple[float, bool]:
     if gpu:
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
-    result, timings = left @ right, []
+    result = left @ right
+    timings: list[float] = []
     end = time.monotonic() + PRODUCTS_SECONDS[device.type]
     while time.monotonic() < end or len(timings) < 2 * REPEATS:
         timings.append(_seconds(partial(torch.mm, left, right, out=result), device, REPEATS if gpu else 1))

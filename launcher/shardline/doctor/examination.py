@@ -30,7 +30,7 @@ class Examined:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        return cls(**entry | {"findings": [Finding(**finding) for finding in entry["findings"]]})
+        return replace(cls(**entry), findings=[Finding(**finding) for finding in entry["findings"]])
 
 
 def examine(run: Run, real: bool, host: str, nodes: int) -> Examined:

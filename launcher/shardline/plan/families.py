@@ -125,7 +125,7 @@ def _decoder(kind: str, config: dict[str, Any], size: int, seq_len: int) -> Bloc
         raise LookupError
     q, kv = heads * head, kv_heads * head
     linears = _attention(kind, config, width, q, kv)
-    others: list[tuple[int, ...]] = [(width,)] * family.norms + [(head,)] * 2 * family.head_norms
+    others: list[tuple[int, ...]] = [*[(width,)] * family.norms, *[(head,)] * 2 * family.head_norms]
     active = routed = 0
     if family.experts:
         inner = _count(config, "moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size")

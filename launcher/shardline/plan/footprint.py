@@ -1,7 +1,7 @@
 """All that the memory and speed models need to know about a network."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
 
@@ -56,7 +56,7 @@ class Footprint:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         weights = [Weight(tuple(shape), *rest) for shape, *rest in stored["weights"]]
-        return cls(**stored | {"weights": weights, "activations": Activations(*stored["activations"])})
+        return replace(cls(**stored), weights=weights, activations=Activations(*stored["activations"]))
 
     @property
     def parameters(self) -> int:

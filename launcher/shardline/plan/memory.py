@@ -98,14 +98,14 @@ def _passing(model: Footprint, run: Run, setup: Setup) -> list[Moment]:
 
     accumulates = passes_of(run, setup) > 1
     if setup.zero < 2:
-        gradients = size * model.trainable
+        gradients: float = size * model.trainable
     else:
         gradients = 4 * model.trainable / setup.world * (setup.offload == "none")
     earlier = gradients if accumulates or setup.zero == 3 else 0
     head = size * model.vocab * model.width * model.head_trained
     largest, bucket = size * model.largest(True), size * BUCKET[setup.device]
     # A tied head's gradient waits for the embedding's, and a further pass's for the sum so far.
-    last = head * model.tied + largest * (accumulates or setup.zero >= 2)
+    last: float = head * model.tied + largest * (accumulates or setup.zero >= 2)
     buckets = gathered = 0.0
     if setup.zero in (1, 2):
         buckets = bucket * (2 if setup.zero == 2 and setup.device == "cuda" else 1)

@@ -53,12 +53,10 @@ def volume(run: Run) -> Volume:
     names = names if data.weighted else [names[0] + (f" and {len(names) - 1} more" if names[1:] else "")]
     weights = [entry.weight or 1 for entry in data.train] if data.weighted else [1]
     sizes = [_size(run, files) for files in listing.sources]
-    sources = [
-        SourceSize(
-            name, len(files), *(max(round(n * (1 - held)), 1) for n in size[:2]), weight / sum(weights)
-        )
-        for name, files, size, weight in zip(names, listing.sources, sizes, weights, strict=True)
-    ]
+    sources = []
+    for name, files, size, weight in zip(names, listing.sources, sizes, weights, strict=True):
+        samples, tokens = (max(round(count * (1 - held)), 1) for count in size[:2])
+        sources.append(SourceSize(name, len(files), samples, tokens, weight / sum(weights)))
     total, validation = sum(sizes, np.zeros(3)), _size(run, listing.validation)
     start = _size(run, listing.sources[0][: data.start_shard - 1])[0] * (1 - held)
     exact = not held and all(file.format in TOKENS for file in listing.files)
