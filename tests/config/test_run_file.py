@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, text):
         ("model:", "name: a/b\nmodel:", "no slash"),
         ("model:", "eval: {every: 5}\nmodel:", "needs data.validation"),
         ("model:", "schedule: {min_lr: 1}\nmodel:", "above optimizer.lr"),
+        ("model:", "checkpoint: {every: shard}\nmodel:", "set data.shuffle: shard"),
         (CLEAN, "# nothing\n", "is empty"),
         (CLEAN, "- a\n", "does not hold"),
     ],
@@ -143,7 +144,7 @@ def test_free_form_values_get_their_types(load):
 def test_the_stored_file_reads_back_the_same(tmp_path_factory, value):
     file = tmp_path_factory.getbasetemp() / "stored.yaml"
     file.write_text(CLEAN)
-    run = load_run(file, ["checkpoint.every=[5, 90s, shard]", "schedule.warmup=5%"])
+    run = load_run(file, ["checkpoint.every=[5, 90s, epoch]", "schedule.warmup=5%"])
     run = run.model_copy(update={"model": run.model.model_copy(update={"args": {"x": value, "y": "2e-5"}})})
     file.write_text(dump_run(run), encoding="utf-8")
     assert load_run(file) == run

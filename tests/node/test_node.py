@@ -1,13 +1,18 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from shardline.config.train import Guard
 from shardline.errors import UserError
+from shardline.node import watchdog
 from shardline.node.compile_cache import CompileCache
 from shardline.node.environment import rank_environment
 from shardline.node.job import Job
+from shardline.node.ranks import Rank
 from shardline.node.verdict import root_cause
 from shardline.run.attempts import Ending
+from shardline_training.rank import NO_MEMORY
 from support.folders import new_attempt, some_run
 
 
@@ -57,3 +62,32 @@ def test_the_cause_is_the_first_ending_that_is_not_a_lost_connection():
         Ending("crashed", "first", time=2),
     ]
     assert root_cause(endings).detail == "first"
+
+
+@pytest.mark.parametrize(
+    ("phase", "others_patient", "minutes"),
+    [("step", False, 10), ("compile", False, 120), ("checkpoint", True, 120), ("step", True, None)],
+)
+def test_slow_phases_get_more_time_but_not_for_ever(monkeypatch, tmp_path, phase, others_patient, minutes):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda seconds: None)
+    monkeypatch.setattr(watchdog, "time", clock)
+    rank = Rank(3, None, None, tmp_path / "log", {"phase": phase, "ticks": 1}, advanced=0)
+    dog = watchdog.Watchdog(SimpleNamespace(all=[rank], host="h", send=lambda number: None), Guard())
+
+    def hangs_at(minute):
+        clock.now = rank.heard = 60 * minute
+        return dog.check(others_patient)
+
+    assert next(filter(hangs_at, range(300)), None) == minutes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "OutOfMemoryError: CUDA out of memory.",
+        "Cuda failure 2 'out of memory'",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_a_lack_of_gpu_memory_is_known_in_each_librarys_words(text):
+    assert NO_MEMORY.search(text)

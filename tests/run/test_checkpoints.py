@@ -34,7 +34,7 @@ DAMAGE = {
 @pytest.fixture
 def attempt(tmp_path):
     attempt = new_attempt(tmp_path / "run")
-    attempt.folder.store_run(some_run())
+    attempt.folder.store_run(some_run(run_dir=str(attempt.folder.path)))
     return attempt
 
 
@@ -133,6 +133,7 @@ def test_a_lost_folder_comes_back_from_the_mirror_past_a_damaged_copy(attempt, m
     attempt.folder.metrics.write_text('{"step": 1, "loss": 2}\n')
     mirror.update(attempt)
     (tmp_path / "mirror/checkpoints/step-00000003/rank-0.safetensors").write_bytes(b"")
+    shutil.rmtree(attempt.folder.path)
     again = new_attempt(tmp_path / "again")
     assert choose_checkpoint(again, mirror, print) == whole
     assert list(read_lines(again.folder.metrics)) == [{"step": 1, "loss": 2}]
@@ -148,11 +149,42 @@ def test_two_runs_never_share_a_mirror(attempt, mirror, tmp_path):
     mirror.update(attempt)
     other = new_attempt(tmp_path / "other")
     save(other, 9)
-    with pytest.raises(UserError, match="mirror of another run"):
+    with pytest.raises(UserError, match="files of another run"):
         choose_checkpoint(other, mirror, print)
     with pytest.raises(MirrorDown):
         mirror.update(other)
     assert mirror.steps() == [1]
+
+
+@pytest.mark.parametrize("taken", ["run.yaml", "checkpoints/step-00000100/manifest.json"])
+def test_a_folder_with_other_files_is_not_taken_for_a_mirror(attempt, mirror, tmp_path, taken):
+    (tmp_path / "mirror" / taken).parent.mkdir(parents=True)
+    (tmp_path / "mirror" / taken).write_text("mine: [")
+    with pytest.raises(UserError, match="files of another run"):
+        choose_checkpoint(attempt, mirror, print)
+
+
+def test_a_run_of_the_same_name_gets_the_mirror_only_once_its_owner_is_out_of_sight(
+    attempt, mirror, tmp_path
+):
+    saved = save(attempt, 1)
+    mirror.update(attempt)
+    with pytest.raises(UserError, match="files of another run"):
+        choose_checkpoint(new_attempt(tmp_path / "twin"), mirror, print)
+    attempt.folder.path.rename(tmp_path / "away")
+    assert choose_checkpoint(new_attempt(tmp_path / "twin"), mirror, print) == saved
+    with pytest.raises(UserError, match="files of another run"):
+        choose_checkpoint(new_attempt(tmp_path / "away"), mirror, print)
+
+
+def test_nothing_is_deleted_when_a_rollbacks_target_is_damaged(attempt):
+    save(attempt, 1)
+    save(attempt, 5)
+    add_rollback(attempt, Rollback(1, 3, 7, [12, 28]))
+    (checkpoint_path(attempt.folder, 1) / "manifest.json").unlink()
+    with pytest.raises(UserError, match="no usable checkpoint"):
+        choose_checkpoint(attempt, None, print)
+    assert saved_steps(attempt.folder) == [1, 5]
 
 
 def test_lines_survive_a_cut_and_steps_are_dropped_for_a_resume(attempt):

@@ -21,6 +21,10 @@ PR_SET_PDEATHSIG = 1
 PERIOD = 0.5
 
 
+class GpuLost(Exception):
+    """A restart on this node cannot help, but one elsewhere may."""
+
+
 class _ToUser(logging.Handler):
     def __init__(self, link: "Link") -> None:
         super().__init__()
@@ -123,9 +127,13 @@ class Link:
         with self._lock, suppress(OSError):
             self.socket.sendall(json.dumps([kind, content]).encode() + b"\n")
 
-    def end(self, reason: str, detail: str = "", collateral: bool = False) -> NoReturn:
+    def end(
+        self, reason: str, detail: str = "", collateral: bool = False, exit_code: int | None = None
+    ) -> NoReturn:
         """Leaves at once: tearing down collectives whose peers are gone can hang."""
         with self._lock:
             self.report()
-            self.send("end", {"reason": reason, "detail": detail, "collateral": collateral})
+            self.send(
+                "end", {"reason": reason, "detail": detail, "collateral": collateral, "exit_code": exit_code}
+            )
             os._exit(0)

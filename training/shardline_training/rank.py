@@ -7,10 +7,11 @@ import sys
 import traceback
 from contextlib import suppress
 
-from shardline.errors import UserError
+from shardline.errors import Exit, UserError
 from shardline.run.assignment import Assignment
-from shardline_training.link import Link
+from shardline_training.link import GpuLost, Link
 
+NO_MEMORY = re.compile(r"(cuda|hip)\b.{0,40}out of memory|ALLOC_FAILED", re.I)
 LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Timed out|remote process exited|NCCL.*abort", re.I
 )
@@ -27,13 +28,14 @@ def main() -> None:
         reason, detail = start(assignment, link).train()
     except UserError as error:
         link.end("refused", str(error))
+    except GpuLost as error:
+        advice = "`shardline doctor` says more. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        link.end("crashed", f"rank {assignment.rank}: {error}. {advice}", exit_code=Exit.CRASHED)
     except BaseException as error:
         with suppress(OSError):
             traceback.print_exc()
         kind = type(error).__name__
-        if kind == "OutOfMemoryError" or re.search(
-            r"(CUDA|HIP) error: out of memory|ALLOC_FAILED", str(error)
-        ):
+        if kind == "OutOfMemoryError" or NO_MEMORY.search(str(error)):
             link.end(
                 "out_of_memory", f"rank {assignment.rank} ran out of GPU memory: {str(error).split('. ')[0]}."
             )

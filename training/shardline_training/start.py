@@ -1,7 +1,6 @@
 """A rank's start-up: from its assignment to a trainer that is ready for its next step."""
 
 import gc
-import os
 import time
 from dataclasses import asdict
 from functools import partial
@@ -12,7 +11,7 @@ from shardline.config.load import load_run
 from shardline.config.schema import Run
 from shardline.config.setup import Setup
 from shardline.data.corpus import open_corpus
-from shardline.run.assignment import Assignment
+from shardline.run.assignment import Assignment, has_gpu_driver
 from shardline.run.attempts import Attempt
 from shardline.run.choices import circumstances, keep_setup, kept_setup
 from shardline.run.course import Course
@@ -36,7 +35,7 @@ def start(assignment: Assignment, link: Link) -> Trainer:
     attempt = Attempt(RunFolder.open(assignment.run_dir), assignment.attempt)
     run, holder = load_run(attempt.run_file), attempt.holder()
     assert holder
-    team = Team(assignment, holder, link)
+    team = Team(assignment, holder, link, kept_setup(attempt.folder))
     # DeepSpeed picks its device as it is imported, which the team has just decided.
     from shardline_training.engine.engine import Engine, connect, partitioned
 
@@ -53,7 +52,7 @@ def start(assignment: Assignment, link: Link) -> Trainer:
     engine = Engine(learner, run.optimizer, setup)
     for line in [*learner.describe(run.log.layers), _layout(setup, run, team)]:
         link.say(line)
-    if setup.device == "cpu" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
+    if setup.device == "cpu" and has_gpu_driver():
         link.warn("This machine has a GPU driver, but torch sees no GPU. `shardline doctor` says why.")
 
     identity = describe_run(run, corpus, engine)

@@ -1,17 +1,21 @@
 """The ranks as a group: how they meet, and how they agree without touching the device."""
 
 import os
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
+from shardline.config.setup import Setup
 from shardline.errors import UserError
-from shardline.run.assignment import Assignment
+from shardline.run.assignment import Assignment, has_gpu_driver
 from shardline.run.attempts import Holder
-from shardline_training.link import Link
+from shardline_training.link import GpuLost, Link
 
 # Hangs are the watchdog's to judge. torch must not give up first.
 FOREVER = timedelta(days=7)
@@ -28,9 +32,9 @@ class Agreement:
 
 
 class Team:
-    def __init__(self, assignment: Assignment, holder: Holder, link: Link) -> None:
+    def __init__(self, assignment: Assignment, holder: Holder, link: Link, earlier: Setup | None) -> None:
         self.rank, self.world, self.link = assignment.rank, holder.nodes * holder.per_node, link
-        self.device = _device(assignment.local_rank, holder.per_node)
+        self.device = _device(assignment.local_rank, holder.per_node, earlier, self.world)
         gpu = self.device.type == "cuda"
         os.environ |= {
             "WORLD_SIZE": str(self.world),
@@ -45,6 +49,13 @@ class Team:
             timeout=FOREVER,
             master_listen_fd=assignment.listener,
         )
+        if self.rank == self.world - 1:
+            # The last node knows best how node 0 is reached: its own name may be loopback to node 0.
+            store.set("address", _ipv4(holder.address))
+        if interface := _interface_towards(store.get("address").decode()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if store.compare_set("device", "", self.device.type).decode() != self.device.type:
+            raise GpuLost("some nodes of this job have GPUs, and others show none")
         dist.init_process_group(
             "nccl" if gpu else "gloo",
             store=store,
@@ -96,13 +107,34 @@ class Team:
         return tensor
 
 
-def _device(local_rank: int, per_node: int) -> torch.device:
-    if not torch.cuda.is_available():
+def _device(local_rank: int, per_node: int, earlier: Setup | None, world: int) -> torch.device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    had_gpus = earlier and earlier.device == "cuda" and (earlier.world == world or not count)
+    if count < per_node and had_gpus and has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise GpuLost(f"the run had GPUs, but this node now shows {count} for its {per_node} ranks")
+    if not count:
         return torch.device("cpu")
-    if per_node > torch.cuda.device_count():
+    if per_node > count:
         raise UserError(
-            f"resources.per_node is {per_node}, but this node shows {torch.cuda.device_count()} GPUs. "
+            f"resources.per_node is {per_node}, but this node shows {count} GPUs. "
             "Lower it, or leave it out to use them all."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def _ipv4(name: str) -> str:
+    with suppress(OSError):
+        return socket.gethostbyname(name)
+    return name
+
+
+def _interface_towards(address: str) -> str | None:
+    """gloo would take the one that the host name resolves to, which on Debian and Ubuntu is loopback."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        # Connecting a datagram socket sends nothing, and picks the route.
+        probe.connect((address, 9))
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == probe.getsockname()[0] for entry in entries):
+                return name
+    return None

@@ -73,6 +73,11 @@ class Run(Section):
                 f"schedule.min_lr ({self.schedule.min_lr:g}) is above optimizer.lr ({self.optimizer.lr:g}); "
                 "lower it"
             )
+        marks = (*self.checkpoint.every, self.checkpoint.milestones, self.checkpoint.export)
+        if "shard" in marks and self.data.shuffle == "global":
+            raise ValueError(
+                "a checkpoint after each shard needs the files in their order; set data.shuffle: shard"
+            )
         wants_scores = self.eval.every or self.eval.samples or self.eval.at_start
         if self.data.validation is None and wants_scores and not self.eval.prompts:
             raise ValueError("eval needs data.validation: name held-out files, or a fraction such as 0.01")

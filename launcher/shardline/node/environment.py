@@ -8,8 +8,7 @@ from pathlib import Path
 import psutil
 
 from shardline.config.schema import Run
-
-GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+from shardline.run.assignment import has_gpu_driver
 
 
 def base_environment() -> dict[str, str]:
@@ -25,7 +24,7 @@ def base_environment() -> dict[str, str]:
 
 def count_gpus() -> int:
     """Asks torch, which alone knows every mask and whether its build can use the GPUs."""
-    if not any(map(os.path.exists, GPU_DEVICES)):
+    if not has_gpu_driver():
         return 0
     ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     answer = subprocess.run(ask, env=base_environment(), capture_output=True, text=True).stdout.split()

@@ -87,7 +87,6 @@ def _take_part(node: Node, attempt: Attempt, holder: Holder) -> tuple[Ending, En
         )
 
     def news(facts: dict[str, Any]) -> News:
-        # Node 0's first rank takes part in every slow phase of the job.
         return News(LEADER_GONE if over() else None, bool(leader.beat and leader.beat.facts.get("patient")))
 
     try:

@@ -19,6 +19,7 @@ class Heartbeat:
         self.period = min(lease / 5, 1.0)
         self.state = "waiting"
         self.facts: dict[str, Any] = {}
+        self.also: dict[str, Any] = {}
         self.ending: Ending | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         self.beat()
@@ -29,7 +30,7 @@ class Heartbeat:
         record = {
             "host": self.host,
             "state": self.state,
-            "facts": self.facts,
+            "facts": self.facts | self.also,
             "ending": ending,
             "time": time.time(),
         }

@@ -70,7 +70,7 @@ class Lead:
         self.heartbeat = Heartbeat(attempt, 0, node.job.host, holder.lease)
         self.peers = Peers(attempt, holder)
         self.mirroring = mirror and Mirroring(mirror, attempt, node.console)
-        self.choice: Future[None] = Future()
+        self.choice: Future[Ending | None] = Future()
         self.compiled: threading.Thread | None = None
 
     def conduct(self, listener: socket.socket, pause: float, finished: bool) -> tuple[Ending, float]:
@@ -87,7 +87,7 @@ class Lead:
             ending = replace(node.stopping.cause or Ending("signal"))
         except UserError as error:
             ending = Ending("refused", str(error))
-        except (MirrorDown, OSError) as error:
+        except OSError as error:
             ending = _unready(error)
         ending, pause = self._judge(ending)
         self._wind_up(ending)
@@ -122,20 +122,25 @@ class Lead:
             saved = choose_checkpoint(self.attempt, self.mirror, self.node.console.warn)
             write_json(self.attempt.start_file, {"step": saved and saved.step}, self.attempt.work)
             self.choice.set_result(None)
+        except (MirrorDown, OSError) as error:
+            self.choice.set_result(_unready(error))
         except Exception as error:
             self.choice.set_exception(error)
 
     def _news(self, facts: dict[str, Any]) -> News:
         if self.attempt.fenced():
             return News(Ending("superseded"))
-        if self.choice.done():
-            self.choice.result()
+        if self.choice.done() and self.choice.result():
+            return News(self.choice.result())
         if self.mirroring and "saves" in facts:
             self.mirroring.follow(facts["saves"])
         if facts.get("compiled") and not self.compiled:
             self.compiled = threading.Thread(target=self.node.cache.store, args=(self.attempt,), daemon=True)
             self.compiled.start()
-        return self.peers.news()
+        news = self.peers.news()
+        # The other nodes watch only this one.
+        self.heartbeat.also = {"patient": True} if news.patient else {}
+        return news
 
     def _judge(self, ending: Ending) -> tuple[Ending, float]:
         node, attempt, facts = self.node, self.attempt, self.heartbeat.facts

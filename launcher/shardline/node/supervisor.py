@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,8 +80,11 @@ def _watch(node: Node, ranks: Ranks, heartbeat: Heartbeat, news: Callable[[dict[
         if len(endings) == len(ranks.all) or any(_ends_all(ending) for ending in endings):
             return _settled(ranks)
         if time.monotonic() - looked > 5 * POLL:
-            looked, latest = time.monotonic(), news(facts)
-            node.stopping.poll(facts.get("save_seconds", 0.0))
+            looked = time.monotonic()
+            # A shared file system may fail for a moment. If that lasts, the lease decides.
+            with suppress(OSError):
+                node.stopping.poll(facts.get("save_seconds", 0.0))
+                latest = news(facts)
             node.console.progress(facts)
             node.exporter.update(ranks.attempt, {rank.number: rank.facts for rank in ranks.all})
         if node.stopping.cause and not told:

@@ -38,6 +38,8 @@ def failures_in_a_row(attempt: Attempt) -> int:
 
 def decide(ending: Ending, failures: int, max_failures: int) -> Ending:
     """Sets the exit code, or leaves it None for a restart."""
+    if ending.exit_code is not None:
+        return ending
     if ending.reason in FAILURES and failures >= max_failures and ending.reason != "unsaved":
         advice = f"That is failure {failures} in a row with no new checkpoint, so the run gives up."
         return replace(ending, detail=f"{ending.detail}\n{advice}", exit_code=Exit.HOPELESS)

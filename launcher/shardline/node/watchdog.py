@@ -33,10 +33,10 @@ class Watchdog:
         for rank in live:
             if self._lifeless_for(rank, now) > self.guard.hang_timeout:
                 return self._hang(rank, f"has shown no sign of life for {self.guard.hang_timeout:g} s", False)
-        if others_patient:
+        patient = any(rank.facts["phase"] in PATIENT_PHASES for rank in live)
+        if others_patient and not patient:
             self.awake_since = now
             return None
-        patient = any(rank.facts["phase"] in PATIENT_PHASES for rank in live)
         limit = max(self.guard.slow_timeout if patient else 0, self.guard.hang_timeout)
         if now - max(rank.advanced for rank in live) < limit:
             return None

@@ -1,5 +1,6 @@
 """What an agent tells a rank that it starts. The rank answers in JSON lines on a socket."""
 
+import os
 import signal
 from dataclasses import dataclass
 
@@ -8,6 +9,10 @@ DUMP_STACKS = signal.SIGQUIT
 
 PATIENT_PHASES = ("start", "restore", "compile", "first_eval", "checkpoint")
 """These may take long without being a hang. The other phases are `step` and `eval`."""
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 
 
 @dataclass(frozen=True)

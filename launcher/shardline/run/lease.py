@@ -5,10 +5,11 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 
 from shardline.errors import UserError
-from shardline.run.attempts import Attempt, Holder, all_attempts, last_attempt
+from shardline.run.attempts import Attempt, Beat, Holder, all_attempts, last_attempt
 from shardline.run.files import write_json
 from shardline.run.folder import RunFolder
 
@@ -20,12 +21,17 @@ class Silence:
 
     def __init__(self, attempt: Attempt, node: int) -> None:
         self.attempt, self.node = attempt, node
-        self.beat = attempt.beat(node)
+        self.beat: Beat | None = None
         self.began = self.since = time.monotonic()
-        self.heard = False
+        self.seconds()
+        # Only a change shows life, and that first look was none.
+        self.heard: bool = False
 
     def seconds(self) -> float:
-        beat = self.attempt.beat(self.node)
+        beat = None
+        # On NFS, a file that another host has just replaced is stale for a moment.
+        with suppress(OSError):
+            beat = self.attempt.beat(self.node)
         if beat and (not self.beat or beat.seen != self.beat.seen):
             self.beat, self.since, self.heard = beat, time.monotonic(), True
         return time.monotonic() - self.since

@@ -1,5 +1,6 @@
 """A second, verified copy of a run's checkpoints and results, in a folder or at an fsspec URL."""
 
+import os
 import posixpath
 import shutil
 import uuid
@@ -121,24 +122,42 @@ class Mirror:
         """Refuses another run's mirror. A run folder with no checkpoint gets its small files back."""
         folder = attempt.folder
         with _reaching(self.url):
-            theirs, stored = self._read(self._at(OWNER)), self._read(self._at("run.yaml"))
-            if not theirs or self._is_ours(attempt):
+            if self._is_ours(attempt):
                 return
-            if saved_steps(folder) or (stored and yaml.safe_load(stored)["name"] != self.run_name):
+            owner, stored = self._read(self._at(OWNER)), {}
+            if owner:
+                stored = yaml.safe_load(self._read(self._at("run.yaml")) or "{}")
+            home = Path(stored.get("run_dir", folder.path))
+            moved = home != folder.path
+            alive = moved and os.path.isfile(home / OWNER) and (home / OWNER).read_bytes() == owner
+            if (
+                not owner
+                or alive
+                or saved_steps(folder)
+                or stored.get("name", self.run_name) != self.run_name
+            ):
                 raise UserError(
-                    f"{self.url} is the mirror of another run. Give each run its own checkpoint.mirror."
+                    f"{self.url} holds the files of another run. Give each run its own checkpoint.mirror."
                 )
-            for name in reversed(RESULTS):
-                if (name == OWNER or not (folder.path / name).exists()) and (
-                    content := self._read(self._at(name))
-                ):
+            for name in RESULTS:
+                if not (folder.path / name).exists() and (content := self._read(self._at(name))):
                     replace_file(folder.path / name, content, attempt.work)
+            if moved:
+                # The old folder may live on where we cannot see it. From now on it is the one refused.
+                self._commit(attempt, self._at(OWNER), (folder.path / OWNER).read_bytes())
+            else:
+                replace_file(folder.path / OWNER, owner, attempt.work)
 
     def _is_ours(self, attempt: Attempt) -> bool:
+        """Ours, or empty of all that we would write over."""
         mine = attempt.folder.path / OWNER
         if not mine.exists():
             replace_file(mine, uuid.uuid4().hex.encode(), attempt.work)
-        return self._read(self._at(OWNER)) in (None, mine.read_bytes())
+        if owner := self._read(self._at(OWNER)):
+            return owner == mine.read_bytes()
+        return not any(
+            self.store.exists(self._at(name)) for name in (*RESULTS, "checkpoints", "best", "final")
+        )
 
     def set_aside(self, step: int, attempt: Attempt) -> None:
         with _reaching(self.url):
@@ -153,7 +172,7 @@ class Mirror:
         folder, copied = attempt.folder, []
         with _reaching(self.url):
             if not self._is_ours(attempt):
-                raise MirrorDown(f"{self.url} is the mirror of another run")
+                raise MirrorDown(f"{self.url} holds the files of another run")
             steps = saved_steps(folder)
             # The metrics go first, so that they never end before the mirror's newest checkpoint.
             for name in RESULTS:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from shardline.errors import UserError
 from shardline.run.attempts import Attempt
@@ -31,6 +32,7 @@ def choose_checkpoint(
         warn(f"The mirror cannot be reached ({error}).")
     local, rollbacks = saved_steps(folder), read_rollbacks(folder)
     damaged: list[int] = []
+    diverged: list[Path] = []
     problems: list[str] = []
 
     def note(step: int, where: str, damage: Exception) -> None:
@@ -54,9 +56,11 @@ def choose_checkpoint(
         if not manifest:
             continue
         if undone(manifest.progress, rollbacks):
-            attempt.remove(draft if draft.exists() else path)
+            diverged.append(draft if draft.exists() else path)
             continue
         # Only now, so that a run with nothing usable is left as it was found.
+        for checkpoint in diverged:
+            attempt.remove(checkpoint)
         for bad in damaged:
             warn(f"The damaged checkpoint is kept as {set_aside(attempt, bad)}.")
         if draft.exists():

@@ -54,6 +54,7 @@ class Saver:
         # A rollback needs somewhere to go back to, however early the loss diverges.
         self.due = self.rollback and self.store.saved_step is None
         self.first_step = progress.step
+        self.store.saved_best = (progress.best_step, progress.best_loss)
         self.link.facts["saves"] = 0
 
     def note_step(self, position_before: int, progress: Progress) -> None:
@@ -70,13 +71,13 @@ class Saver:
 
     def wishes_to_save(self, progress: Progress) -> bool:
         """Only rank 0 looks at its clock; the others follow by the team's agreement."""
-        if not self.running.done():
-            return self.due
-        self.running.result()
+        if self.running.done():
+            self.running.result()
         if self.due or self.team.rank:
             return self.due
+        # A save that is stuck is waited for when the next is due, and that wait is watched.
         waited, failures = time.monotonic() - self.last_try, self.store.failures
-        if failures:
+        if failures and self.running.done():
             return waited > min(2.0**failures, LONGEST_PAUSE)
         return progress.step > self.first_step and waited > (self.settings.interval or float("inf"))
 
@@ -86,6 +87,9 @@ class Saver:
         with self.link.phase("checkpoint"):
             self.running.result()
             copied = time.monotonic()
+            if progress.best_step not in (progress.step, self.store.saved_best[0], None):
+                # Its save failed, so those weights are gone.
+                progress.best_step, progress.best_loss = self.store.saved_best
             pieces = self._pieces()
             if progress.step != self.store.saved_step:
                 self.snapshot.take(pieces)

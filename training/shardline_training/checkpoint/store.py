@@ -38,6 +38,8 @@ class Store:
         self.attempt, self.run, self.identity, self.snapshot = attempt, run, identity, snapshot
         self.team, self.link = team, team.link
         self.saved_step = saved_step
+        self.saved_best: tuple[int | None, float | None] = (None, None)
+        self.owed_labels: list[str] = []
         self.failures = 0
         self.warned_of_grace = False
 
@@ -56,21 +58,25 @@ class Store:
         draft, fresh = self.attempt.work / step_name(progress.step), progress.step != self.saved_step
         written = self.team.to_first((self._write(draft) if fresh else {}, tensors), background=True)
         failure = next((files for files, _ in written if isinstance(files, str)), None)
-        committed = False
+        committed, labels = False, sorted({*labels, *self.owed_labels})
         if self.team.rank == 0:
             try:
                 if not failure:
                     manifest = self._manifest(progress, engine, labels, written)
                     self._commit(draft, manifest, began, pause) if fresh else self._amend(manifest)
                     committed = True
+                    # First, since an export may need the room.
+                    prune(self.attempt, progress, self.run)
                     if exports:
                         self._export(progress, final)
-                    prune(self.attempt, progress, self.run)
+                        prune(self.attempt, progress, self.run)
             except (OSError, Damaged, safetensors.SafetensorError) as error:
                 failure = str(error)
             self._conclude(draft, progress.step, failure, committed)
         failure, committed = self.team.from_first((failure, committed), background=True)
-        self.saved_step = progress.step if committed else self.saved_step
+        self.owed_labels = [] if committed else labels
+        if committed:
+            self.saved_step, self.saved_best = progress.step, (progress.best_step, progress.best_loss)
         return failure if final or not committed else None
 
     def _write(self, draft: Path) -> dict[str, Any] | str:
