@@ -104,7 +104,7 @@ class Stepper:
         lr = Rates(run.schedule, run.optimizer.lr, progress.warmup, self.course.total_steps(progress)).at(
             progress.step + 1
         )
-        scale = engine.loss_scale and engine.loss_scale.scale
+        scale = engine.loss_scale.scale if engine.loss_scale else None
         update = engine.step(lr, observer)
         self._share_buffers()
         loss, tokens = totals.tolist()

@@ -101,11 +101,8 @@ class Ranks:
                 rank.facts = content
             elif kind == "end":
                 rank.ending = Ending(**content | {"host": self.host})
-            else:
-                console = self.console
-                {"say": console.say, "note": console.note, "warn": console.warn, "step": console.step}[kind](
-                    content
-                )
+            elif kind in ("say", "note", "warn", "step"):
+                getattr(self.console, kind)(content)
 
     def endings(self) -> list[Ending]:
         return [rank.ending for rank in self.all if rank.ending]

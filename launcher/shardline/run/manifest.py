@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -84,9 +83,11 @@ def describe(file: IO[bytes]) -> dict[str, Any]:
     return {"size": size, "xxh3": digest.hexdigest()}
 
 
-def check_file(name: str, expected: dict[str, Any], opener: Callable[[], IO[bytes]]) -> None:
+def check_file(
+    name: str, expected: dict[str, Any], path: Path | str, opener: Callable[..., IO[Any]] = open
+) -> None:
     try:
-        with opener() as file:
+        with opener(path, "rb") as file:
             found = describe(file)
     except OSError as error:
         raise _unreadable(name, error) from None
@@ -101,7 +102,7 @@ def verify(checkpoint: Path) -> Manifest:
     manifest = read_manifest(checkpoint)
     with ThreadPoolExecutor(READERS) as pool:
         checks = [
-            pool.submit(check_file, name, expected, partial((checkpoint / name).open, "rb"))
+            pool.submit(check_file, name, expected, checkpoint / name)
             for name, expected in manifest.files.items()
         ]
     for check in checks:

@@ -252,7 +252,7 @@ class Mirror:
         self._check(target, expected)
 
     def _check(self, path: str, expected: dict[str, Any]) -> None:
-        check_file(posixpath.basename(path), expected, lambda: self.store.open(path, "rb"))
+        check_file(posixpath.basename(path), expected, path, self.store.open)
 
     def _commit(self, attempt: Attempt, path: str, content: bytes) -> None:
         """An object appears whole by itself; a file does by a rename."""

@@ -98,7 +98,7 @@ class Snapshot:
         for index, file in enumerate(self.files):
             path = folder / f"rank-{self.rank:05d}-{index:03d}.safetensors"
             entries[path.name] = _write(path, file)
-            check_file(path.name, entries[path.name], lambda path=path: path.open("rb"))  # type: ignore[misc]
+            check_file(path.name, entries[path.name], path)
         return entries
 
 
@@ -106,7 +106,8 @@ def _write(path: Path, file: _File) -> dict[str, Any]:
     """By hand, since the library would copy each tensor again and hold the GIL while it writes."""
     digest, body = xxhash.xxh3_128(), file.body.numpy().data
     with path.open("wb") as output:
-        for block in (file.header, *(body[first : first + BLOCK] for first in range(0, len(body), BLOCK))):
+        blocks = [body[first : first + BLOCK] for first in range(0, len(body), BLOCK)]
+        for block in (memoryview(file.header), *blocks):
             digest.update(block)
             output.write(block)
         output.flush()
