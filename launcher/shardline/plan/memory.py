@@ -115,7 +115,9 @@ def _passing(model: Footprint, run: Run, setup: Setup) -> list[Moment]:
         last += gradients * (size == 4 and accumulates)
     if setup.zero == 3:
         buckets = bucket
+        # A bucket is copied to be reduced, in the middle of the backward pass as well as at its end.
         last += max(largest, min(bucket, size * model.trainable))
+        in_block += min(bucket, size * model.trainable)
         gathered = size * min(model.parameters, KEPT_WHOLE + model.largest(False) + BUCKET[setup.device])
         gathered *= setup.world > 1 or setup.offload == "all"
     held = gathered + buckets * (setup.zero == 3 or (setup.zero == 1 and accumulates))
