@@ -128,7 +128,7 @@ def test_checkpoints_that_a_rollback_undid_are_not_resumed_from_either_place(att
 
 def test_a_lost_folder_comes_back_from_the_mirror_past_a_damaged_copy(attempt, mirror, tmp_path):
     save(attempt, 1, ["milestone"])
-    whole = save(attempt, 2)
+    whole = save(attempt, 2, best_step=1)
     save(attempt, 3)
     attempt.folder.metrics.write_text('{"step": 1, "loss": 2}\n')
     mirror.update(attempt)
@@ -136,6 +136,7 @@ def test_a_lost_folder_comes_back_from_the_mirror_past_a_damaged_copy(attempt, m
     shutil.rmtree(attempt.folder.path)
     again = new_attempt(tmp_path / "again")
     assert choose_checkpoint(again, mirror, print) == whole
+    assert saved_steps(again.folder) == [1, 2]
     assert list(read_lines(again.folder.metrics)) == [{"step": 1, "loss": 2}]
     assert list(tmp_path.glob("mirror/damaged/step-00000003*/manifest.json"))
     for step in range(4, 9):

@@ -58,6 +58,7 @@ for name in COMMANDS:
 
 
 def run_app() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="shardline")
     except UserError as error:

@@ -69,7 +69,8 @@ def parse(content: bytes | str, document: Document) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        advice = "Indent with spaces, and put quotes round text that starts with * { [ or holds ': '."
+        advice = "Use plain spaces (no tabs or no-break spaces), "
+        advice += "and put quotes round text that starts with * { [ or holds ': '."
         raise UserError(f"{document.source}{line}: not valid YAML: {problem}. {advice}") from None
     except yaml.reader.ReaderError as error:
         raise UserError(

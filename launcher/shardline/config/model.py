@@ -11,7 +11,7 @@ def _config(value: Any) -> str | dict[str, Any]:
     if isinstance(value, str):
         return str(value)
     if isinstance(value, dict) and "model_type" in value:
-        return typed(value)
+        return typed(value) | {"model_type": str(value["model_type"]).lower()}
     raise ValueError("expected a config.json, a hub name, or a mapping with model_type (such as llama)")
 
 

@@ -75,7 +75,8 @@ def build_index(
                 )
             if cut:
                 notes.append(
-                    f"{_named(source)}: too few texts to hold out whole ones, so each gives its end."
+                    f"Validation takes the end of each text in {_named(source)}: "
+                    "there are too few to hold out whole ones."
                 )
         sources.append(source)
     validation = [shards[file] for file in listing.validation]

@@ -1,15 +1,11 @@
 """A second, verified copy of a run's checkpoints and results, in a folder or at an fsspec URL."""
 
 import os
-import posixpath
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import fsspec
 import yaml
 
 from shardline.errors import UserError
@@ -17,16 +13,8 @@ from shardline.run.attempts import Attempt
 from shardline.run.checkpoints import PIN, checkpoint_path, saved_steps, steps_in
 from shardline.run.files import read_json, replace_file, sync, write_json
 from shardline.run.folder import MARKER, step_name
-from shardline.run.manifest import (
-    NAME,
-    Damaged,
-    Manifest,
-    check_file,
-    decode,
-    describe,
-    read_manifest,
-    verify,
-)
+from shardline.run.manifest import NAME, Damaged, Manifest, decode, describe, read_manifest, verify
+from shardline.run.remote import Remote
 
 OWNER = "mirror-id"
 """The same in a run folder and its mirror, so that two runs never share a mirror."""
@@ -60,34 +48,10 @@ def _reaching(url: str) -> Iterator[None]:
 class Mirror:
     def __init__(self, url: str, run_name: str) -> None:
         self.url, self.run_name = url, run_name
-        try:
-            self.store, self.root = fsspec.url_to_fs(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise UserError(
-                f"checkpoint.mirror is {url!r}: {error}. For s3://, install Shardline's `s3` extra."
-            ) from None
-        self.is_folder = getattr(self.store, "local_file", False)
-
-    def _at(self, *parts: str) -> str:
-        return posixpath.join(self.root, *parts)
-
-    def _checkpoint(self, step: int, *parts: str) -> str:
-        return self._at("checkpoints", step_name(step), *parts)
-
-    def _read(self, path: str) -> bytes | None:
-        try:
-            return self.store.cat_file(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        self.remote = Remote(url)
 
     def _begun(self) -> list[int]:
-        try:
-            return steps_in(
-                posixpath.basename(p.rstrip("/"))
-                for p in self.store.ls(self._at("checkpoints"), detail=False)
-            )
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        return steps_in(self.remote.names("checkpoints"))
 
     def steps(self) -> list[int]:
         """The checkpoints whose copy was completed."""
@@ -96,24 +60,23 @@ class Mirror:
 
     def holds(self, step: int) -> bool:
         with _reaching(self.url):
-            return self._read(self._checkpoint(step, NAME)) is not None
+            return self.remote.read(_checkpoint(step, NAME)) is not None
 
     def verify(self, step: int) -> Manifest:
         with _reaching(self.url):
-            manifest = decode(self._read(self._checkpoint(step, NAME)) or b"", self.url)
+            manifest = decode(self.remote.read(_checkpoint(step, NAME)) or b"", self.url)
             for name, expected in manifest.files.items():
-                self._check(self._checkpoint(step, name), expected)
+                self.remote.check(_checkpoint(step, name), expected)
             return manifest
 
     def fetch(self, step: int, draft: Path) -> Manifest:
         """Downloads a checkpoint into the new folder `draft`, and verifies it there."""
         draft.mkdir()
         with _reaching(self.url):
-            content = self._read(self._checkpoint(step, NAME)) or b""
+            content = self.remote.read(_checkpoint(step, NAME)) or b""
             for name in decode(content, self.url).files:
                 with suppress(FileNotFoundError):
-                    self.store.get_file(self._checkpoint(step, name), str(draft / name))
-                    sync(draft / name)
+                    self.remote.download(_checkpoint(step, name), draft / name)
         (draft / NAME).write_bytes(content)
         sync(draft / NAME)
         return verify(draft)
@@ -124,9 +87,9 @@ class Mirror:
         with _reaching(self.url):
             if self._is_ours(attempt):
                 return
-            owner, stored = self._read(self._at(OWNER)), {}
+            owner, stored = self.remote.read(OWNER), {}
             if owner:
-                stored = yaml.safe_load(self._read(self._at("run.yaml")) or "{}")
+                stored = yaml.safe_load(self.remote.read("run.yaml") or "{}")
             home = Path(stored.get("run_dir", folder.path))
             moved = home != folder.path
             alive = moved and os.path.isfile(home / OWNER) and (home / OWNER).read_bytes() == owner
@@ -140,11 +103,11 @@ class Mirror:
                     f"{self.url} holds the files of another run. Give each run its own checkpoint.mirror."
                 )
             for name in RESULTS:
-                if not (folder.path / name).exists() and (content := self._read(self._at(name))):
+                if not (folder.path / name).exists() and (content := self.remote.read(name)):
                     replace_file(folder.path / name, content, attempt.work)
             if moved:
                 # The old folder may live on where we cannot see it. From now on it is the one refused.
-                self._commit(attempt, self._at(OWNER), (folder.path / OWNER).read_bytes())
+                self._commit(attempt, OWNER, (folder.path / OWNER).read_bytes())
             else:
                 replace_file(folder.path / OWNER, owner, attempt.work)
 
@@ -153,19 +116,13 @@ class Mirror:
         mine = attempt.folder.path / OWNER
         if not mine.exists():
             replace_file(mine, uuid.uuid4().hex.encode(), attempt.work)
-        if owner := self._read(self._at(OWNER)):
+        if owner := self.remote.read(OWNER):
             return owner == mine.read_bytes()
-        return not any(
-            self.store.exists(self._at(name)) for name in (*RESULTS, "checkpoints", "best", "final")
-        )
+        return not any(self.remote.exists(name) for name in (*RESULTS, "checkpoints", "best", "final"))
 
     def set_aside(self, step: int, attempt: Attempt) -> None:
         with _reaching(self.url):
-            aside = self._at("damaged", f"{step_name(step)}-attempt-{attempt.number}")
-            self.store.makedirs(aside, exist_ok=True)
-            for path in self.store.ls(self._checkpoint(step), detail=False):
-                self.store.mv(path, posixpath.join(aside, posixpath.basename(path)))
-            self._remove(self._checkpoint(step))
+            self.remote.move(_checkpoint(step), f"damaged/{step_name(step)}-attempt-{attempt.number}")
 
     def update(self, attempt: Attempt) -> list[int]:
         """Copies what the mirror lacks, the newest checkpoint first. Returns the steps copied."""
@@ -177,7 +134,7 @@ class Mirror:
             # The metrics go first, so that they never end before the mirror's newest checkpoint.
             for name in RESULTS:
                 if (folder.path / name).exists():
-                    self._commit(attempt, self._at(name), (folder.path / name).read_bytes())
+                    self._commit(attempt, name, (folder.path / name).read_bytes())
             for step in reversed(steps):
                 write_json(attempt.work / PIN, step, durable=False)
                 if checkpoint_path(folder, step).exists() and self._copy_checkpoint(
@@ -196,24 +153,24 @@ class Mirror:
         source = checkpoint_path(attempt.folder, step)
         try:
             manifest = read_manifest(source)
-            there = self._read(self._checkpoint(step, NAME))
+            there = self.remote.read(_checkpoint(step, NAME))
             if there == manifest.encode():
                 return False
             if not _lists_same_files(there, manifest):
-                self._remove(self._checkpoint(step))
+                self.remote.remove(_checkpoint(step))
                 for name, expected in manifest.files.items():
-                    self._put(source / name, self._checkpoint(step, name), expected)
+                    self.remote.upload(source / name, _checkpoint(step, name), expected)
         except Damaged:
             if newest:
                 raise
             return False
-        self._commit(attempt, self._checkpoint(step, NAME), manifest.encode())
+        self._commit(attempt, _checkpoint(step, NAME), manifest.encode())
         return True
 
     def _drop(self, attempt: Attempt, step: int) -> None:
         """What retention keeps stays, since a run folder restored from here has only one checkpoint."""
         with suppress(Damaged):
-            manifest = decode(self._read(self._checkpoint(step, NAME)) or b"", self.url)
+            manifest = decode(self.remote.read(_checkpoint(step, NAME)) or b"", self.url)
             newest = read_manifest(checkpoint_path(attempt.folder, saved_steps(attempt.folder)[-1]))
             keep = newest.run["checkpoint"]["keep"]
             wanted = (
@@ -224,53 +181,33 @@ class Mirror:
             if wanted and step < newest.step:
                 return
         _require_unfenced(attempt)
-        self._remove(self._checkpoint(step, NAME))
-        self._remove(self._checkpoint(step))
+        self.remote.remove(_checkpoint(step, NAME))
+        self.remote.remove(_checkpoint(step))
 
     def _copy_export(self, attempt: Attempt, export: Path) -> None:
-        target = self._at(export.relative_to(attempt.folder.path).as_posix())
+        target = export.relative_to(attempt.folder.path).as_posix()
         if read_json(export / MARKER) is None:
             return
         marker = (export / MARKER).read_bytes()
-        if self._read(f"{target}/{MARKER}") == marker:
+        if self.remote.read(f"{target}/{MARKER}") == marker:
             return
         _require_unfenced(attempt)
-        self._remove(target)
+        self.remote.remove(target)
         for file in export.rglob("*"):
             if file.is_file() and file.name != MARKER:
                 with file.open("rb") as opened:
-                    self._put(file, f"{target}/{file.relative_to(export).as_posix()}", describe(opened))
+                    self.remote.upload(
+                        file, f"{target}/{file.relative_to(export).as_posix()}", describe(opened)
+                    )
         self._commit(attempt, f"{target}/{MARKER}", marker)
 
-    def _put(self, source: Path, target: str, expected: dict[str, Any]) -> None:
-        if not source.exists():
-            raise Damaged(f"{source} is missing")
-        self.store.makedirs(posixpath.dirname(target), exist_ok=True)
-        self.store.put_file(str(source), target)
-        if self.is_folder:
-            sync(Path(target))
-        self._check(target, expected)
-
-    def _check(self, path: str, expected: dict[str, Any]) -> None:
-        check_file(posixpath.basename(path), expected, path, self.store.open)
-
     def _commit(self, attempt: Attempt, path: str, content: bytes) -> None:
-        """An object appears whole by itself; a file does by a rename."""
         _require_unfenced(attempt)
-        self.store.makedirs(posixpath.dirname(path), exist_ok=True)
-        self.store.pipe_file(f"{path}.part" if self.is_folder else path, content)
-        if self.is_folder:
-            sync(Path(f"{path}.part"))
-            Path(f"{path}.part").replace(path)
-        if self._read(path) != content:
-            raise Damaged(f"{path} does not read back as written")
+        self.remote.write(path, content)
 
-    def _remove(self, path: str) -> None:
-        if self.store.exists(path):
-            for file in self.store.find(path):
-                self.store.rm_file(file)
-            if self.is_folder:
-                shutil.rmtree(path, ignore_errors=True)
+
+def _checkpoint(step: int, *parts: str) -> str:
+    return "/".join(("checkpoints", step_name(step), *parts))
 
 
 def _lists_same_files(content: bytes | None, manifest: Manifest) -> bool:

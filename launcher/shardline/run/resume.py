@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from shardline.errors import UserError
@@ -66,6 +67,12 @@ def choose_checkpoint(
         if draft.exists():
             draft.rename(path)
             attempt.record("fetch", step=step)
+        best = manifest.progress.best_step
+        if mirror and best in mirrored and best not in saved_steps(folder) and not folder.best.exists():
+            # The next save makes best/ from it.
+            with suppress(MirrorDown):
+                if _fetch(mirror, best, attempt, note, warn):
+                    (attempt.work / f"fetched-{best}").rename(checkpoint_path(folder, best))
         return manifest
     has_saved = local or mirrored or has_recorded(folder, "save")
     if outage and (has_saved or not has_recorded(folder, "begin")):
