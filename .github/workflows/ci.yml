@@ -49,4 +49,4 @@ jobs:
         run: |
           docker run --rm --user 54321:54321 --read-only --tmpfs /tmp:rw,exec,mode=1777 --network none \
             --entrypoint bash "shardline:$FLAVOR" \
-            -c 'shardline init && shardline train run.yaml train.steps=10'
+            -c 'shardline init && shardline train run.yaml train.steps=30'
