@@ -25,11 +25,12 @@ def state_bytes(settings: Optimizer, shape: Shape, hidden: bool = True) -> int:
 
 def workspace_bytes(settings: Optimizer, shape: Shape, hidden: bool = True) -> int:
     """An upper estimate of the device memory that a rank borrows while this parameter is updated."""
-    if not has_owner(settings, shape, hidden):
+    if not has_owner(settings, shape, hidden) or not prod(shape):
         return 0
-    largest = max(map(prod, parts(settings, shape)), default=0)
-    # Three rounds' worth of buffers, and the gradient, the change and two temporaries of one matrix.
-    return FP32 * (3 * max(largest, ROUND) + 4 * largest)
+    largest = max(parts(settings, shape), key=prod)
+    # A round's buffers; one matrix's gradient, change and two temporaries; and its state, if offloaded.
+    count = prod(largest)
+    return FP32 * (3 * max(count, ROUND) + 4 * count + sum(state_sizes(settings, largest).values()))
 
 
 def has_owner(settings: Optimizer, shape: Shape, hidden: bool = True) -> bool:
