@@ -1,7 +1,7 @@
 """Whole-matrix optimizers under the real engine, against one plain process and through real checkpoints.
 
 Three ranks train first, then two, then one. Each group also takes over the checkpoints of the one before.
-Two ranks run every case. Three ranks and one run those with offload or half precision only in the full matrix.
+Two ranks run every case. The others leave offload and half precision to the full matrix.
 """
 
 import functools
