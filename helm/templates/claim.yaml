@@ -1,4 +1,7 @@
 {{- if not (or .Values.runs.claim .Values.runs.source) }}
+{{- if and (eq .Values.runs.accessMode "ReadWriteOnce") (ne (include "shardline.needs" . | fromJson).nodes "1") }}
+{{- fail "runs.accessMode is ReadWriteOnce, but several nodes must share the run folder. Use ReadWriteMany." }}
+{{- end }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

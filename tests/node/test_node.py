@@ -10,7 +10,7 @@ from shardline.node.compile_cache import CompileCache
 from shardline.node.environment import rank_environment
 from shardline.node.job import Job
 from shardline.node.ranks import Rank
-from shardline.node.verdict import root_cause
+from shardline.node.verdict import failures_in_a_row, root_cause
 from shardline.run.attempts import Ending
 from shardline_training.rank import NO_MEMORY
 from support.folders import new_attempt, some_run
@@ -91,3 +91,13 @@ def test_slow_phases_get_more_time_but_not_for_ever(monkeypatch, tmp_path, phase
 )
 def test_a_lack_of_gpu_memory_is_known_in_each_librarys_words(text):
     assert NO_MEMORY.search(text)
+
+
+def test_failures_are_counted_since_the_last_checkpoint_or_the_last_time_the_run_gave_up(tmp_path):
+    new_attempt(tmp_path).end(Ending("crashed"))
+    new_attempt(tmp_path).end(Ending("crashed", exit_code=78))
+    new_attempt(tmp_path).end(Ending("hung"))
+    new_attempt(tmp_path).end(Ending("max_time", exit_code=75))
+    new_attempt(tmp_path).end(Ending("max_time", exit_code=75))
+    attempt = new_attempt(tmp_path)
+    assert (failures_in_a_row(attempt), failures_in_a_row(attempt, ("max_time",))) == (2, 3)

@@ -12,6 +12,7 @@ from pathlib import Path
 from shardline.config.model import Model
 from shardline.config.schema import Run
 from shardline.errors import UserError
+from shardline.run.files import replace_file
 from shardline.run.folder import RunFolder
 
 MAX_FILES = 10_000
@@ -21,7 +22,7 @@ MAX_BYTES = 256 << 20
 def with_stored_code(run: Run) -> Run:
     """Copies the code into the run folder, and returns the run that uses the copy."""
     if not run.model.factory:
-        return run
+        return _with_stored_config(run)
     file, _, name = run.model.factory.rpartition(":")
     store = Path(run.run_dir, "code")
     if re.match(rf"{re.escape(str(store))}/[0-9a-f]{{12}}/", file):
@@ -52,6 +53,17 @@ def with_stored_code(run: Run) -> Run:
     return run.model_copy(
         update={"model": run.model.model_copy(update={"factory": f"{factory}:{name}", "code": code})}
     )
+
+
+def _with_stored_config(run: Run) -> Run:
+    config = run.model.config
+    if not isinstance(config, str) or not os.path.isabs(config) or not os.path.isfile(config):
+        return run
+    content = Path(config).read_bytes()
+    copy = Path(run.run_dir, "code", hashlib.sha256(content).hexdigest()[:12], "config.json")
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(copy, content)
+    return run.model_copy(update={"model": run.model.model_copy(update={"config": str(copy)})})
 
 
 def code_files(model: Model) -> list[Path]:

@@ -19,7 +19,7 @@ def already_finished(run: Run, folder: RunFolder) -> bool:
     check_resumable(final, run, corpus)
     # Only the ranks can tell whether another `model` section is another architecture.
     same_model = final.run["model"] == run.model_dump(mode="json")["model"] or not saved_steps(folder)
-    return same_model and Course(run, corpus.train.size).finished(final.progress)
+    return same_model and Course.over(run, corpus.sizes).finished(final.progress)
 
 
 def mirror_lags(run: Run, folder: RunFolder) -> bool:

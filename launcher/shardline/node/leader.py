@@ -156,6 +156,14 @@ class Lead:
             else:
                 return replace(ending, detail=f"{ending.detail}\n{MEMORY_ADVICE}", exit_code=Exit.HOPELESS), 0
         self.heartbeat.beat()
+        # Where a stopped node is always replaced, nothing else would end this.
+        replaced = ending.reason == "max_time" and node.job.rejoins
+        if replaced and failures_in_a_row(attempt, ("max_time",)) >= node.run.guard.max_failures:
+            return decide(
+                Ending("refused", "train.max_time keeps ending the run before its first step. Raise it."),
+                0,
+                1,
+            ), 0
         failures = failures_in_a_row(attempt) if ending.reason in FAILURES else 0
         ending, cause = decide(ending, failures, node.run.guard.max_failures), node.stopping.poll()
         if ending.exit_code is None and cause:
@@ -186,7 +194,7 @@ class Lead:
             else:
                 node.console.warn(
                     "The mirror lacks the newest work, which is safe in the run folder. "
-                    "Running the command again copies it."
+                    "Running the command again, on one node, copies it."
                 )
         if ending.reason in ("refused", "unsaved"):
             # A node that came too late to hear this would wait for an attempt that never comes.

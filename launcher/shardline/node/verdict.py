@@ -19,7 +19,7 @@ def root_cause(endings: list[Ending]) -> Ending:
     return min(endings, key=lambda ending: (ending.collateral, ending.reason == "finished", ending.time))
 
 
-def failures_in_a_row(attempt: Attempt) -> int:
+def failures_in_a_row(attempt: Attempt, reasons: tuple[str, ...] = FAILURES) -> int:
     """Counts `attempt`, and its job's failures since the newest checkpoint was made."""
     newest = max(saved_steps(attempt.folder), default=None)
     holder, count = attempt.holder(), 0
@@ -29,10 +29,11 @@ def failures_in_a_row(attempt: Attempt) -> int:
             not holder
             or not other
             or other.job != holder.job
+            or (ending and ending.exit_code == Exit.HOPELESS)
             or (beat and beat.facts.get("resumed_from", newest) != newest)
         ):
             break
-        count += earlier == attempt or bool(ending and ending.reason in FAILURES)
+        count += earlier == attempt or bool(ending and ending.reason in reasons)
     return count
 
 

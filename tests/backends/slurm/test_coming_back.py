@@ -42,6 +42,11 @@ def test_what_follows_an_allocation(now, code, terminated, expected):
     assert fate(now, 2, code, False, terminated) == expected
 
 
+@pytest.mark.parametrize(("ends", "expected"), [(160, Fate.COMES_BACK), (130, Fate.CANCELLED)])
+def test_a_preempted_job_that_outlasts_its_grace_comes_back_unless_cancelled_first(ends, expected):
+    assert fate(replace(ENDING, preempted=100, ends=ends), 2, 75, False, True, grace_ends=160) == expected
+
+
 @pytest.mark.parametrize("now", [RUNNING, replace(ENDING, reason="NodeDown")])
 def test_a_stop_request_outweighs_any_cause_to_come_back(now):
     assert fate(now, 2, 75, True, False) == Fate.STOPPED

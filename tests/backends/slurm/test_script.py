@@ -212,7 +212,7 @@ def test_a_container_shares_the_hosts_downloads(dry):
     [
         ({"partiton": "a"}, "site.yaml:2: unknown key slurm.partiton. Did you mean slurm.partition"),
         ({"account": "a\n#SBATCH --qos=x"}, "expected one line"),
-        ({"env": {"HF_TOKEN": "hush"}}, "list it under secrets"),
+        ({"env": {"HF_TOKEN": "hush"}}, "by name, under secrets"),
         ({"env": {"A B": "1"}}, "name of an environment variable"),
         ({"sbatch": {"nodes": 2}}, "set resources.nodes"),
         ({"sbatch": {"N": 2}}, "not a long option name"),

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from shardline.backends.secrets import without_secrets
 from shardline.config.resources import Memory
 from shardline.config.values import Section, Texts, listed
 
@@ -35,7 +36,7 @@ class Docker(Section):
     """The limit of /dev/shm."""
     mounts: Annotated[list[Mount], BeforeValidator(listed)] = []
     """Host paths beyond those that the run file names, as `SOURCE[:TARGET][:ro]`."""
-    env: dict[Variable, str] = {}
+    env: Annotated[dict[Variable, str], AfterValidator(without_secrets)] = {}
     """Environment variables, taken literally."""
     secrets: Annotated[list[Variable], BeforeValidator(listed)] = []
     """Variables to pass on from your shell. Only their names are in the command."""

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
+from shardline.backends.secrets import without_secrets
 from shardline.backends.site import read_site
 from shardline.config.values import FreeForm, Section, listed, whole_number
+from shardline.errors import UserError
 
 FROM_THE_RUN = ("run", "overrides", "nodes", "files", "binaryFiles", "command", "global")
 
@@ -28,7 +30,12 @@ def site_values(path: Path | None) -> dict[str, Any]:
     schema = json.loads((chart_folder() / "values.schema.json").read_bytes())
     keys = {key: kind for key, kind in schema["properties"].items() if key not in FROM_THE_RUN}
     section = _kind({"properties": keys | {"namespace": {"$ref": "#/definitions/name"}}}, schema)
-    return read_site(path, "kubernetes", section).model_dump(mode="json", exclude_unset=True)
+    values = read_site(path, "kubernetes", section).model_dump(mode="json", exclude_unset=True)
+    try:
+        without_secrets(values.get("env", {}))
+    except ValueError as error:
+        raise UserError(f"{path}: kubernetes.env: {error} or secretEnv.") from None
+    return values
 
 
 def _kind(part: Schema, schema: Schema) -> Any:

@@ -93,6 +93,7 @@ class Allocation:
             raise SlurmError(f"Slurm does not list job {own_id()}")
         self.me, self.ledger = me, Ledger(self.folder, job or f"slurm:{me.id}")
         self.comeback = Comeback(plan, script, self.ledger, me, self.say)
+        self.grace_ends: float | None = None
         self.generation = len(self.ledger.stays())
         self.stay = Stay(me.id, os.environ["SLURMD_NODENAME"], self._newest_step())
 
@@ -129,7 +130,10 @@ class Allocation:
         srun = start_agents(self.plan, self.ledger.job, self.generation)
         while srun.poll() is None and not self.terminated:
             time.sleep(0.2)
-        if srun.poll() is None and (now := self._look_up()) and now.state not in RUNNING:
+        now = self._look_up() if srun.poll() is None else None
+        if now and now.state in RUNNING and now.preempted:
+            self.grace_ends = now.ends
+        if now and now.state not in RUNNING:
             # Slurm is ending the job, and its KILL may come before the save is done.
             code = self._settle(None)
             srun.wait()
@@ -147,7 +151,7 @@ class Allocation:
         stay = replace(self.stay, heard=True, preempted=bool(now and now.preempted), blamed=_blamed(endings))
         with suppress(OSError):
             self.ledger.note(self.generation, stay)
-        outlook = fate(now, self.me.restarts, code, self._stop_requested(), self.terminated)
+        outlook = fate(now, self.me.restarts, code, self._stop_requested(), self.terminated, self.grace_ends)
         if outlook in ENDS:
             return self._end(*ENDS[outlook])
         if outlook == Fate.TAKEN_BACK:

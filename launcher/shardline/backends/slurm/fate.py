@@ -19,8 +19,18 @@ class Fate(Enum):
     """Slurm has requeued it, or has long since forgotten it. Either way, it is no longer ours to decide."""
 
 
-def fate(now: Listed | None, restarts: int, code: int | None, stop_requested: bool, terminated: bool) -> Fate:
-    """`restarts` is Slurm's count at the allocation's start, and `code` the agents' exit code, if known."""
+def fate(
+    now: Listed | None,
+    restarts: int,
+    code: int | None,
+    stop_requested: bool,
+    terminated: bool,
+    grace_ends: float | None = None,
+) -> Fate:
+    """`restarts` is Slurm's count at the allocation's start, and `code` the agents' exit code, if known.
+
+    `grace_ends` is when Slurm meant to end the job, as it said when it preempted it.
+    """
     if not now or now.restarts != restarts:
         return Fate.TAKEN_BACK
     if code == Exit.FINISHED:
@@ -37,4 +47,5 @@ def fate(now: Listed | None, restarts: int, code: int | None, stop_requested: bo
         return Fate.CANCELLED if terminated and not now.preempted else Fate.COMES_BACK
     # Whatever ends a job, it shows as COMPLETING. With no grace time, a preemption is its end at once.
     evicted = now.state == "PREEMPTED" or (now.preempted and now.ends and now.ends - now.preempted <= 1)
-    return Fate.COMES_BACK if evicted or now.reason == "TimeLimit" else Fate.CANCELLED
+    outlasted = grace_ends and now.ends and now.ends >= grace_ends
+    return Fate.COMES_BACK if evicted or outlasted or now.reason == "TimeLimit" else Fate.CANCELLED

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from shardline.backends.secrets import without_secrets
 from shardline.config.resources import GpuType, Memory
 from shardline.config.values import Count, Duration, Section, Texts, listed
 
@@ -22,7 +23,6 @@ OWN_OPTIONS = {
     "log in to that cluster": ("clusters",),
     "remove it": ("wrap", "wait", "parsable", "quiet", "test-only", "output", "error", "kill-on-bad-exit"),
 }
-SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$")
 
 
 def _line(text: str) -> str:
@@ -174,10 +174,7 @@ class Slurm(Section):
     @field_validator("env")
     @classmethod
     def _no_secret(cls, env: dict[str, str]) -> dict[str, str]:
-        for name in env:
-            if SECRET.search(name.upper()):
-                raise ValueError(f"{name} would be stored; export it in your shell and list it under secrets")
-        return env
+        return without_secrets(env)
 
     @model_validator(mode="before")
     @classmethod
