@@ -182,3 +182,15 @@ def test_the_split_is_spread_over_the_file_and_shares_no_example(jsonl, corpus, 
 def test_mistakes_are_named(shown, record, keys, message):
     with pytest.raises(UserError, match=message):
         shown([record], **keys)
+
+
+def test_answers_inside_a_prompt_and_blank_ones_are_not_taught(shown):
+    few_shot = {"prompt": CHAT[:3], "completion": "no"}
+    blank = {"messages": [*CHAT[:3], {"role": "assistant", "content": ""}]}
+    assert shown([few_shot, blank]) == ["u:Say yes;a:yes;u:yes?;a:[no;]", "u:Say yes;a:[yes;]u:yes?;a:;"]
+
+
+def test_tool_calls_that_the_template_leaves_out_are_refused(shown):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
+    with pytest.raises(UserError, match=r"line 1: the chat template leaves tool calls out"):
+        shown([{"messages": [CHAT[0], call]}], template=template("<turn>{{ m.role }}\n{{ m.content }};"))

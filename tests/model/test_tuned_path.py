@@ -212,5 +212,5 @@ def test_fp8_says_what_it_lacks(monkeypatch):
     with pytest.raises(UserError, match="needs a GPU"):
         make_learner(own_run(), precision="fp8")
     monkeypatch.setitem(sys.modules, "torchao.float8", None)
-    with pytest.raises(UserError, match=r"shardline\[fp8\]"):
+    with pytest.raises(UserError, match=r"`fp8` extra"):
         fp8.use_fp8(nn.Linear(16, 16), [])

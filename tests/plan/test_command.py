@@ -62,7 +62,7 @@ def test_a_login_node_gets_the_whole_plan_and_no_run_folder(run_file):
 
 def test_without_torch_an_unknown_model_still_gets_its_data_planned(run_file):
     text = without_torch(run_file, "model.config.model_type=opt")
-    assert "10 steps of 32 samples" in text and "install shardline[train]" in text
+    assert "10 steps of 32 samples" in text and "`train` extra" in text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardline.data.corpus import SourceSize
 from shardline.run.course import Course, merged, position_of, taken_before
 from support.folders import some_run
 
@@ -43,3 +44,8 @@ def test_a_late_start_keeps_the_whole_runs_schedule(batch, start):
 def test_a_length_in_tokens_rounds_up_to_whole_steps():
     course = Course(some_run(train={"tokens": "1k", "batch": 4}), 7)
     assert course.total_steps(course.beginning()) == 32
+
+
+def test_a_length_in_tokens_does_not_count_padding():
+    course = Course.over(some_run(train={"tokens": 1000, "batch": 4}), [SourceSize("short", 1, 10, 20, 1.0)])
+    assert course.total_steps(course.beginning()) == 125

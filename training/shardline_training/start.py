@@ -46,7 +46,7 @@ def start(assignment: Assignment, link: Link) -> Trainer:
     connect(setup)
     warn_of_tcp(team, holder.nodes)
     corpus = open_corpus(run)
-    course = Course(run, corpus.train.size)
+    course = Course.over(run, corpus.sizes)
     seed_everything(run.seed)
     learner = build(run, setup, partial(partitioned, setup))
     engine = Engine(learner, run.optimizer, setup)

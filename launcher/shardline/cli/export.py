@@ -72,7 +72,7 @@ def export(
             return
         _require_empty(out)
     if not importlib.util.find_spec("torch"):
-        raise UserError("Exporting needs torch. Install shardline[train]; its CPU build will do.")
+        raise UserError("Exporting needs torch. Install Shardline's `train` extra; its CPU build will do.")
     from shardline_training.model.export import export_checkpoint
 
     with _filling(out) as draft:

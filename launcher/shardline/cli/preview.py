@@ -29,13 +29,22 @@ def preview(
     from shardline.data.progress import printable
     from shardline.data.tokenizer import load_tokenizer
     from shardline.errors import UserError
+    from shardline.run.course import Course
 
     run = load_run(run_file, overrides or [])
     if validation and (run.data.validation is None or step):
         raise UserError("--validation needs data.validation in the run file, and does not go with --step.")
     prepare(run, download=False)
     corpus, tokenizer = open_corpus(run), load_tokenizer(run)
-    stream, first = corpus.train, (step - 1) * run.train.batch if step else corpus.start
+    before = Course.over(run, corpus.sizes).beginning(corpus.start).step
+    if step and step <= before:
+        raise UserError(
+            f"With data.start_shard the run begins at step {before + 1}. Ask for that or a later one."
+        )
+    stream, first = (
+        corpus.train,
+        corpus.start + (step - 1 - before) * run.train.batch if step else corpus.start,
+    )
     if validation and corpus.validation:
         stream, first = corpus.validation, 0
     for position in range(first, first + samples):

@@ -25,7 +25,7 @@ class Train(Section):
     epochs: float | None = Field(None, gt=0)
     """The run's length in passes over the data."""
     tokens: BigCount | None = None
-    """The run's length in tokens, such as `20B`, counting `seq_len` for each sample."""
+    """The run's length in tokens, such as `20B`: those that the model reads, without padding."""
     batch: Count
     """Samples per optimizer step over all ranks. It is fixed for the life of the run."""
     micro_batch: CountOrAuto = "auto"

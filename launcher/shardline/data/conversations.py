@@ -38,7 +38,7 @@ class Conversations:
         self.columns += [self._name["system"], "tools"]
 
     def turns(self, record: dict[str, Any]) -> list[Turn]:
-        shape = next((shape for shape in self._shapes if record.get(self._name[shape]) is not None), None)
+        shape = self._shape(record)
         if shape is None:
             wanted = " or ".join(repr(self._name[shape]) for shape in self._shapes)
             found = describe([key for key in record if record[key] is not None])
@@ -57,6 +57,13 @@ class Conversations:
         if (system := self._optional(record, "system")) and not (turns and turns[0]["role"] == "system"):
             turns.insert(0, {"role": "system", "content": system})
         return turns
+
+    def answers_in_prompt(self, record: dict[str, Any]) -> int:
+        prompt = self._side(record, "prompt", "user") if self._shape(record) == "prompt" else []
+        return sum(turn["role"] == "assistant" for turn in prompt)
+
+    def _shape(self, record: dict[str, Any]) -> str | None:
+        return next((shape for shape in self._shapes if record.get(self._name[shape]) is not None), None)
 
     def _side(self, record: dict[str, Any], key: str, role: str) -> list[Turn]:
         if isinstance(record.get(self._name[key]), list):

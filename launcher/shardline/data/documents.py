@@ -123,7 +123,7 @@ def _text(record: dict[str, Any], key: str) -> str:
         )
     text = record[key]
     if not isinstance(text, str):
-        raise Malformed(f"the field {key!r} is {describe(text)}, not a text")
+        raise Malformed(f"the field {key!r} is {describe(text)}, not a text; data.text_key names the field")
     if not is_unicode(text):
         raise Malformed(NOT_UTF8)
     return text

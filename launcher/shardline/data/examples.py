@@ -88,14 +88,24 @@ class Examples:
         answers = [turn for turn in turns if turn["role"] == "assistant"]
         if not any(turn["content"].strip() or turn.get("tool_calls") for turn in answers):
             return None
-        text, spans = self._tokenizer.chat.with_answers(turns, record.get("tools") or None)
+        chat, tools = self._tokenizer.chat, record.get("tools") or None
+        text, spans = chat.with_answers(turns, tools)
+        if any(turn.get("tool_calls") for turn in answers):
+            without = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in turns]
+            if chat.render(without, tools=tools) == text:
+                raise Malformed("the chat template leaves tool calls out; set data.instructions.template")
+        # Answers inside a prompt only show the way, and a blank one would teach the model to say nothing.
+        pairs = list(zip(answers, spans, strict=True))[self._conversations.answers_in_prompt(record) :]
+        taught = [span for turn, span in pairs if turn["content"].strip() or turn.get("tool_calls")]
+        if not taught:
+            return None
         if not is_unicode(text):
             raise Malformed(NOT_UTF8)
         if len(text) > MAX_CHARS:
             raise Malformed(f"this example is over {MAX_CHARS:,} characters long; shorten it")
         if self._settings.eos and not text[spans[-1][1] :].strip():
             text = text[: spans[-1][1]]  # so that EOS comes right after the end of turn
-        return Rendered(text, spans)
+        return Rendered(text, taught)
 
     def _marked(self, encoding: Any, spans: list[Span]) -> tuple[np.ndarray, int]:
         """The tokens with their target bits, and where the last answer begins."""

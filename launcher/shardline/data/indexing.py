@@ -54,6 +54,12 @@ def build_index(
         notes.append(
             f"Raw tokens are read as {dtype}, going by the vocabulary size; data.dtype sets the type."
         )
+    if texts and tokenizer and tokenizer.drops_characters:
+        notes.append(
+            "Warning: the tokenizer has no unknown token, and drops characters outside its vocabulary."
+        )
+    if tokenizer and run.tokenizer == "bytes" and run.model.pretrained and vocab_size != tokenizer.vocab_size:
+        notes.append("Warning: model.pretrained was trained with another tokenizer than `bytes`.")
     if not scanned:
         notes.append("A sample of each file's token ids was checked; `shardline prepare` checks them all.")
     if ready and tokenizer and data.pad_id is not None and data.pad_id == tokenizer.eos_id:

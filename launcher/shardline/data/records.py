@@ -18,7 +18,9 @@ from shardline.errors import UserError
 MAX_RECORD = 1 << 28  # characters
 CHUNK = 1 << 16
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+NOT_UTF8 = (
+    "this is not UTF-8 text; save the file as UTF-8, or if it is compressed, name it .gz, .zst or the like"
+)
 HAS_NUL = "this has a NUL byte, as binary and UTF-16 files do; save the file as UTF-8 text"
 SPACE = re.compile(r"[ \t\n]*")
 

@@ -27,6 +27,11 @@ def inspect(file: File, dtype: str, vocab_size: int) -> tuple[Array, str]:
         else:
             array = _npy(file) if file.format == "npy" else locate_tensor(file.path, file.size)
         _check_layout(array)
+        if file.format != "pt" and array.end < file.size:
+            raise UserError(
+                f"{file.path} goes on for {file.size - array.end:,} bytes after the tokens that its header "
+                "counts, as joined files do. Save each array in a file of its own."
+            )
         blocks = _sampled(array)
     except OSError as error:
         raise unreadable(file.path, error) from None

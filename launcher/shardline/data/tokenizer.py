@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,6 +83,12 @@ class Tokenizer:
         return Chat(self.template, self.special, added)
 
     @property
+    def drops_characters(self) -> bool:
+        with suppress(UserError):
+            return not all(self.encode_all(["é", "你", "🙂"])[1])
+        return False
+
+    @property
     def stop_id(self) -> int | None:
         """The id at which the continuation of a prompt ends."""
         end_of_turn = self.backend.token_to_id(self.chat.end_of_turn.strip()) if self._instructions else None
@@ -100,7 +107,12 @@ class Tokenizer:
         if self._folder is None:
             raw = [text.encode() for text in texts]
             return np.frombuffer(b"".join(raw), np.uint8), list(map(len, raw))
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # the library raises no narrower type
+            raise UserError(
+                f"The tokenizer cannot encode the text ({error}). Give it an unknown token."
+            ) from None
         lengths = list(map(len, encodings))
         return np.fromiter(
             chain.from_iterable(each.ids for each in encodings), np.uint32, sum(lengths)

@@ -72,15 +72,16 @@ def _store(source: Path, files: list[Path], folder: Path) -> dict[str, Any]:
 def _lone(file: Path, out: Path) -> dict[str, Any]:
     try:
         backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        backend.no_padding()
+        backend.no_truncation()
+        probe = backend.encode("a")
     except Exception as error:  # the library raises no narrower type
         raise UserError(
-            f"tokenizer: {file} is not a tokenizer.json ({error}). Name one, or the folder of a tokenizer."
+            f"tokenizer: {file} is not a tokenizer.json that works ({error}). "
+            "Name one, or the folder of a tokenizer."
         ) from None
-    backend.no_padding()
-    backend.no_truncation()
     ends = [token for token in USUAL_EOS if backend.token_to_id(token) is not None]
     special = {"eos_token": ends[0]} if len(ends) == 1 else {}
-    probe = backend.encode("a")
     if probe.special_tokens_mask[:1] == [1]:
         special["bos_token"] = probe.tokens[0]
     write_plain(backend, special, out)

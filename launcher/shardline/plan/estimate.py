@@ -86,13 +86,12 @@ def _hardware(run: Run, name: str | None, notes: list[str]) -> tuple[Gpu | None,
 
 
 def _course(run: Run, data: Volume) -> dict[str, Any]:
-    epoch = sum(source.samples for source in data.sources)
-    course = Course(run, epoch)
+    course = Course.over(run, data.sources)
     first = course.beginning(data.start)
     steps = max(course.total_steps(first) - first.step, 0)
     samples = steps * run.train.batch
     if run.train.epochs:
-        samples = max(max(round(run.train.epochs * epoch), 1) - data.start, 0)
+        samples = max(max(round(run.train.epochs * course.epoch_size), 1) - data.start, 0)
     sources = [
         {
             "name": source.name,

@@ -42,7 +42,7 @@ def footprint(run: Run, precision: str) -> Footprint:
     if not has_torch:
         raise Unknown(
             f"Without torch, only a complete config of {', '.join(KNOWN)} can be sized. "
-            "For this model, install shardline[train]; a CPU build of torch will do."
+            "For this model, install Shardline's `train` extra; a CPU build of torch will do."
         )
     return _surveyed(run, precision)
 

@@ -64,7 +64,7 @@ def refuse(run: Run, step: int, lines: list[str]) -> None:
 def check_resumable(saved: Manifest, run: Run, corpus: Corpus) -> None:
     lines = as_lines(differences(saved.identity["fixed"], identity(run, corpus)["fixed"]))
     refuse(run, saved.step, lines + corpus.changes(saved.identity["data"], saved.progress.position))
-    total = Course(run, corpus.train.size).total_steps(saved.progress)
+    total = Course.over(run, corpus.sizes).total_steps(saved.progress)
     if total < saved.step:
         raise UserError(
             f"{run.run_dir} is already at step {saved.step}, past the {total} steps asked for. "

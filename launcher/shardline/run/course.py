@@ -1,5 +1,7 @@
 """How far a run has come, and from that its length and the samples of each step. All of it is pure."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +69,14 @@ def _ceil(count: int, size: int) -> int:
 class Course:
     run: Run
     epoch_size: int
+    sample_tokens: float = 0
+    """The mean length of a sample, for a run that is measured in tokens. 0 stands for `seq_len`."""
+
+    @classmethod
+    def over(cls, run: Run, sources: Sequence[Any]) -> "Course":
+        """Each source has `samples` and `tokens` in one pass, and its `share` of the training samples."""
+        mean = sum(source.share * source.tokens / source.samples for source in sources)
+        return cls(run, sum(source.samples for source in sources), round(mean, 3))
 
     def beginning(self, start: int = 0) -> Progress:
         """A fresh run that begins at position `start`, and at that point of the schedule."""
@@ -80,7 +90,7 @@ class Course:
     def total_steps(self, progress: Progress) -> int:
         train = self.run.train
         if train.tokens:
-            return _ceil(train.tokens, train.batch * self.run.data.seq_len)
+            return math.ceil(train.tokens / (train.batch * (self.sample_tokens or self.run.data.seq_len)))
         if train.steps:
             return train.steps
         left = self._end(progress) - progress.taken

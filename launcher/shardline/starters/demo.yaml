@@ -1,4 +1,4 @@
-# A tiny Llama learns Python from the standard library's source. It takes about a minute on two cores.
+# A tiny Llama learns Python from the standard library's source. It takes under a minute on two cores.
 name: demo
 model:
   config:                       # random initial weights; or `pretrained: HuggingFaceTB/SmolLM2-135M`

@@ -106,7 +106,7 @@ def load(reader: Reader, engine: "Engine", run: Run) -> None:
 
 
 def _rate_change(saved: Manifest, course: Course) -> list[str]:
-    earlier = Course(Run.model_validate(saved.run), saved.identity["epoch_size"])
+    earlier = Course(Run.model_validate(saved.run), saved.identity["epoch_size"], course.sample_tokens)
     old, new = (
         Rates(c.run.schedule, c.run.optimizer.lr, saved.progress.warmup, c.total_steps(saved.progress)).at(
             saved.step + 1

@@ -26,7 +26,7 @@ def use_fp8(model: nn.Module, blocks: Collection[str], emulate: bool = False) ->
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:
-        raise UserError(f"train.precision: fp8 needs torchao ({error}). Install shardline[fp8].") from None
+        raise UserError(f"train.precision: fp8 needs torchao ({error}). Install the `fp8` extra.") from None
     inside = tuple(f"{block}." for block in blocks)
     chosen = {
         name

@@ -1,0 +1,30 @@
+"""Input of which a part would be lost without a word."""
+
+import numpy as np
+import pytest
+import tokenizers
+
+from shardline.errors import UserError
+
+
+def test_several_arrays_saved_into_one_file_are_refused(corpus, tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        for _ in range(2):
+            np.save(file, np.arange(50, dtype=np.uint16))
+    with pytest.raises(UserError, match="goes on for 228 bytes"):
+        corpus("a.npy", vocab_size=64)
+
+
+def test_a_tokenizer_that_drops_characters_is_warned_of(corpus, jsonl, tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "<eos>": 1}, [])).save(str(tmp_path / "t.json"))
+    assert "drops characters" in " ".join(
+        corpus(jsonl("a.jsonl", ["aé" * 30]), "t.json", eos_token="<eos>").notes
+    )
+
+
+def test_a_word_that_the_tokenizer_cannot_encode_is_an_error(corpus, jsonl, tmp_path):
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<eos>": 1}, "?")).save(
+        str(tmp_path / "t.json")
+    )
+    with pytest.raises(UserError, match="cannot encode the text"):
+        corpus(jsonl("a.jsonl", ["b"]), "t.json", eos_token="<eos>")
