@@ -82,7 +82,11 @@ def build():
     ("files", "factory", "code"),
     [
         ({"m.py": "from sizes import SIZE" + BUILD, "sizes.py": ""}, "m.py", []),
-        ({"a/m.py": "from parts.sizes import SIZE" + BUILD, "parts/sizes.py": ""}, "a/m.py", ["parts"]),
+        (
+            {"a/m.py": "from my_parts.sizes import SIZE" + BUILD, "my_parts/sizes.py": ""},
+            "a/m.py",
+            ["my_parts"],
+        ),
         ({"a/m.py": "from sizes import SIZE" + BUILD, "b/sizes.py": ""}, "a/m.py", ["b/sizes.py"]),
         (
             {"kit/m.py": "from .sizes import SIZE" + BUILD, "kit/sizes.py": "", "kit/__init__.py": ""},
